@@ -6,7 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 from .pool import Pool
@@ -26,8 +26,10 @@ class Line(ABC):
         """Find out what became of the owed writes, and tell."""
 
     def close(self) -> None:
-        while self.owed:
-            self.tell(False)
+        # A gevent timeout in one listener must not keep the news from the rest, who have their writes to repeat.
+        with ExitStack() as telling:
+            for _ in range(len(self.owed)):
+                telling.callback(self.tell, False)
 
     def tell(self, landed: bool) -> None:
         self.owed.popleft()[0](landed)

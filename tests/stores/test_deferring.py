@@ -124,3 +124,28 @@ def test_a_frozen_server_is_a_doubt_and_no_error(remote):
     told = finish_soon(remote.store, "a")
     remote.store.collect()
     assert told == [False]
+
+
+class Interruption(BaseException):
+    """As a gevent timeout is."""
+
+
+@pytest.mark.parametrize("is_cut", [False, True], ids=["answered", "cut"])
+def test_an_interrupted_listener_keeps_no_other_from_hearing(remote, is_cut):
+    told = []
+
+    def interrupt(landed):
+        told.append(landed)
+        raise Interruption
+
+    for name in "bc":
+        assert remote.store.insert(name, CLAIM, 60) is None
+    if is_cut:
+        remote.proxy.stall()
+    for name in "abc":
+        assert remote.store.replace_soon(name, CLAIM, ANSWER, 60, interrupt)
+    if is_cut:
+        remote.proxy.cut()
+    with pytest.raises(Interruption):
+        remote.store.read("d")
+    assert told == [not is_cut, False, False]

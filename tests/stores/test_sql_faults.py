@@ -270,6 +270,24 @@ def test_a_commit_that_is_not_heard_of_is_a_doubt_told_once(database_url, connec
 
 
 @on_postgresql
+def test_an_interrupted_listener_leaves_no_thread_behind(database_url, connected, server, hold_commits):
+    def interrupt(landed):
+        raise KeyboardInterrupt
+
+    with Proxy(server.port) as proxy:
+        before = set(threading.enumerate())
+        store = connected(proxy.reroute(database_url))
+        [thread] = [each for each in set(threading.enumerate()) - before if each.name == "flask-idem-sql"]
+        let_go = hold_commits()
+        assert store.replace_soon("a", TOKEN, OTHER, 60, interrupt)
+        proxy.cut()
+        with pytest.raises(KeyboardInterrupt):
+            store.read("a")
+        let_go()
+        wait_until(lambda: not thread.is_alive(), "the connection's thread to end", 20)
+
+
+@on_postgresql
 def test_a_write_whose_row_is_not_heard_of_raises_and_tells_nothing(database_url, connected, server):
     with Proxy(server.port) as proxy:
         store, told = connected(proxy.reroute(database_url), timeout=0.5), []

@@ -20,6 +20,7 @@ class Proxy:
         self._listener: socket.socket | None = None
         self._links: set[_Link] = set()
         self._trap: tuple[bytes, bool] | None = None
+        self._stalled = False
         self._lock = threading.Lock()
 
     def __enter__(self) -> Proxy:
@@ -53,6 +54,15 @@ class Proxy:
         for link in self._links.copy():
             link.cut()
 
+    def stall(self) -> None:
+        """Take connections and requests, and forward none. Unlike a frozen server, it never makes up for them."""
+        self._stalled = True
+
+    def resume(self) -> None:
+        """End :meth:`stall`, and cut the connections, which may have lost a request."""
+        self._stalled = False
+        self.cut()
+
     def drop_next_reply(self, containing: bytes = b"", *, cut: bool = False) -> None:
         """Forward the next request that holds these bytes, then swallow the answer.
 
@@ -85,7 +95,8 @@ class Proxy:
                     link.answered = False
                     if self._trap and self._trap[0] in data:
                         link.deaf, link.cut_at_reply, self._trap = True, self._trap[1], None
-                link.server.sendall(data)
+                if not self._stalled:
+                    link.server.sendall(data)
         link.cut()
         replies.join()
         self._links.discard(link)

@@ -66,9 +66,11 @@ class Worker:
                 self._turn.release()
 
     def close(self) -> None:
-        if self._direct is not None:
-            self._direct.give_up()
-        self._jobs.put(None)
+        try:
+            if self._direct is not None:
+                self._direct.give_up()
+        finally:  # A gevent timeout in the listener must not leave the thread and its connection for ever.
+            self._jobs.put(None)
 
     def join(self, timeout: float) -> None:
         if self._thread.is_alive():
