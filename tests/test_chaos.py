@@ -6,7 +6,7 @@ import pytest
 
 from tests import soak
 from tests.chaos.checker import Findings, check
-from tests.chaos.evidence import Answer, Effect, Moment, Order
+from tests.chaos.evidence import Answer, Effect, Moment, Order, payments_due
 from tests.chaos.run import SERVERS, Plan, Result, run
 from tests.support.fixtures import needing_programs
 
@@ -41,7 +41,16 @@ def test_a_prompt_retry_at_another_worker_gets_the_replay(store, tmp_path):
 def test_steps_happen_once_and_are_finished_by_a_retry(store, tmp_path):
     result = short_run("steps", store, tmp_path, kills=10)
     assert result.problems == []
-    assert result.killed_runs and result.effects > 2 * result.findings.keys
+    assert result.killed_runs and result.effects > 4 * result.findings.keys
+
+
+def test_a_loop_that_pays_under_one_key_is_found_out(tmp_path):
+    with needing_programs():
+        result = run(Plan("steps", "redis", requests=100, kills=0, outages=0, careless=True), tmp_path)
+    # Nothing happened twice and every answer looks right, so the counts alone would pass it.
+    assert list(result.findings.violations) == ["mispaid"]
+    assert len(result.findings.mispaid) == result.findings.keys
+    assert result.problems
 
 
 @pytest.mark.parametrize("store", ["postgresql", "mariadb"])
@@ -85,6 +94,31 @@ def test_checker_counts_each_step_by_itself():
     assert check(answers, effects, {}, []) == Findings(keys=1)
     assert check(answers, [*effects, Effect(ADA, "c", "charge")], {}, []).violations == {"doubles": [ADA]}
     assert check(answers, effects[:1], {}, []).violations == {"wrong": answers}
+
+
+FIRST, SECOND, *REST = payments_due(ADA)
+
+
+@pytest.mark.parametrize(
+    "payments",
+    [
+        pytest.param([], id="nobody paid"),
+        pytest.param([FIRST, *REST], id="one left out"),
+        pytest.param([FIRST, FIRST, *REST], id="one paid in the place of another"),
+        pytest.param([FIRST, SECOND, SECOND, *REST], id="one paid twice"),
+        pytest.param([FIRST, SECOND._replace(recipient="ivy"), *REST], id="another recipient"),
+        pytest.param([FIRST._replace(cents=SECOND.cents), SECOND._replace(cents=FIRST.cents), *REST], id="swapped"),
+    ],
+)
+def test_checker_finds_a_wrong_recipient_or_amount(payments):
+    answers = [Answer(ADA, 1, 201, receipt="a")]
+    assert check(answers, EFFECTS, {}, [], payments=payments_due(ADA)) == Findings(keys=1)
+    assert check(answers, EFFECTS, {}, [], payments=payments).violations == {"mispaid": [ADA]}
+
+
+def test_checker_lets_an_unfinished_order_pay_too_few_but_nobody_wrongly():
+    assert check([UNKNOWN], EFFECTS, {}, [], {ADA}, [FIRST]).violations == {}
+    assert check([UNKNOWN], EFFECTS, {}, [], {ADA}, [FIRST._replace(cents=0)]).violations == {"mispaid": [ADA]}
 
 
 def test_checker_counts_the_prompt_retries_that_were_answered():

@@ -70,6 +70,7 @@ def _row(name: str, result: Result) -> dict[str, object]:
         "runs killed": result.killed_runs,
         "outages": result.faults.total() - result.faults["killed"],
         "doubles": len(findings.doubles),
+        "mispaid": len(findings.mispaid),
         "wrong": len(findings.wrong),
         "unknown by a kill": len(findings.unknown_by_kill),
         "by a failure": len(findings.unknown_by_failure),

@@ -16,7 +16,16 @@ LEASE = 6
 #: How much of a stored value names its owner: see docs/format.md.
 OWNER_BYTES = 12
 #: How often a request asks for each ending.
-WISHES = {"succeed": 88, "refuse": 2, "release": 2, "keep and refuse": 2, "raise early": 2, "raise late": 2, "502": 2}
+WISHES = {
+    "succeed": 86,
+    "refuse": 2,
+    "release": 2,
+    "keep and refuse": 2,
+    "raise early": 2,
+    "raise late": 2,
+    "raise in the loop": 2,
+    "502": 2,
+}
 
 
 class PlannedFailure(Exception):
@@ -27,7 +36,7 @@ def has_database(mode, store):
     return mode in ("transaction", "steps") and store.startswith(("postgresql", "mariadb", "mysql"))
 
 
-def create_app(mode, url, folder):
+def create_app(mode, url, folder, careless=False):
     app = Flask(__name__)
     app.secret_key = "chaos"
     journal = Journal(Path(folder))
@@ -37,7 +46,7 @@ def create_app(mode, url, folder):
     else:
         Idempotency(app, store=_witnessed(store_from_url(url, app.instance_path), journal))
     if mode == "steps":
-        work = _in_steps(insert_row, journal)
+        work = _in_steps(insert_row, journal, careless)
     else:
         work = partial(_at_once, insert_row or partial(_write_line, journal), keeps=mode == "claim")
 
@@ -89,21 +98,30 @@ def _at_once(effect, wish, *, keeps):
     return receipt
 
 
-def _in_steps(insert_row, journal):
+def _in_steps(insert_row, journal, careless):
     def ask_provider(name):
         """It honours its own keys, so only a call with a new one is a new effect."""
         key = current_claim.derive_key(name)
         journal.write("provider", *_order(), name, key)
         return key
 
-    def slowly(effect, name, fails) -> str:
+    def slowly(effect, name) -> str:
         if name == "charge":  # Its checkpoint is in the store, and so is the end of the step before.
             journal.write("safe", *_order())
         _pause()
         receipt = effect(name)
         _pause()
-        _fail_if(fails)
+        _fail_if(g.fails_at == name)
         return receipt
+
+    @step(repeatable=True)
+    def pay(recipient, cents) -> str:
+        _pause()
+        key = g.shared_key or current_claim.derive_key()
+        journal.write("payment", time.time(), key, *_order(), recipient, cents)
+        _pause()
+        _fail_if(g.fails_at == [recipient, cents])
+        return key
 
     def as_step(name, effect, **options):
         return partial(step(slowly, name=name, **options), effect, name)
@@ -114,14 +132,19 @@ def _in_steps(insert_row, journal):
     charge = as_step("charge", ask_provider, repeatable=True)
 
     def work(wish):
-        receipts = [create(wish == "raise early")]
+        payees = request.json["payees"]
+        # The wish changes from one attempt to the next, which a step's arguments must not.
+        g.fails_at = {"raise early": "create", "raise late": "charge", "raise in the loop": payees[1]}.get(wish)
+        g.shared_key = current_claim.derive_key("pay") if careless else None
+        receipts = [create()]
         if request.json["mail"]:
             journal.write("exposed", *_order(), os.getpid(), time.time())
-            receipts.append(mail(False))
-        receipts.append(charge(wish == "raise late"))
+            receipts.append(mail())
+        receipts.append(charge())
+        receipts += [pay(recipient, cents) for recipient, cents in payees]
         if wish == "502":
             abort(502)
-        return "+".join([*receipts, record(False)])
+        return "+".join([*receipts, record()])
 
     return work
 

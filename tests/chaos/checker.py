@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from .evidence import Answer, Effect, Moment, Order
+from .evidence import Answer, Effect, Moment, Order, Payment, payments_due
 
 _PASSING = {
     (0, ""),
@@ -35,32 +35,38 @@ class Findings:
     not_replayed: list[Answer] = field(default_factory=list)
     # The rest are violations.
     doubles: list[Order] = field(default_factory=list)
+    #: Paid the wrong recipient or amount, or answered with success while a payment was missing.
+    mispaid: list[Order] = field(default_factory=list)
     wrong: list[Answer] = field(default_factory=list)
     unknown_otherwise: list[Order] = field(default_factory=list)
     unanswered: list[Order] = field(default_factory=list)
 
     @property
     def violations(self) -> dict[str, list]:
-        names = ("doubles", "wrong", "unknown_otherwise", "unanswered")
+        names = ("doubles", "mispaid", "wrong", "unknown_otherwise", "unanswered")
         return {name: getattr(self, name) for name in names if getattr(self, name)}
 
 
 def check(
-    answers: Iterable[Answer],
+    answers: list[Answer],
     effects: list[Effect],
     exposures: Mapping[str | Order, Moment],
     kills: list[Moment],
     failures: Container[Order] = (),
+    payments: Iterable[Payment] | None = None,
 ) -> Findings:
     """``answers`` are in the order of their arrival.
 
     ``exposures`` says whose death, from when on, would leave a key unknown: by the owner of a claim, or by the order.
+    ``payments`` are those that the provider made, in a run whose view pays.
     """
     receipts: dict[Order, set[str]] = defaultdict(set)
     for effect in effects:
         receipts[effect.order].add(effect.receipt)
     counts = Counter((effect.order, effect.step) for effect in effects)
     findings = Findings(doubles=list(dict.fromkeys(order for (order, _), count in counts.items() if count > 1)))
+    if payments is not None:
+        findings.mispaid = _mispaid(answers, payments)
 
     last: dict[Order, Answer] = {}
     unknown_since: dict[tuple[Order, str], float] = {}
@@ -89,6 +95,19 @@ def check(
             else:
                 findings.unknown_otherwise.append(order)
     return findings
+
+
+def _mispaid(answers: list[Answer], payments: Iterable[Payment]) -> list[Order]:
+    paid: dict[Order, Counter[Payment]] = defaultdict(Counter)
+    for payment in payments:
+        paid[payment.order][payment] += 1
+    finished = {each.order for each in answers if each.status in (201, 402) or each.reason == "response_unavailable"}
+    mispaid = []
+    for order in sorted({*paid, *finished}):
+        due = Counter(payments_due(order))
+        if paid[order] - due or (order in finished and due - paid[order]):
+            mispaid.append(order)
+    return mispaid
 
 
 def _is_right(answer: Answer, receipts: set[str]) -> bool:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from .app import LEASE, WISHES
 from .checker import is_passing
-from .evidence import Answer, Order
+from .evidence import Answer, Order, payments_due
 
 # They share key strings.
 CALLERS = ("ada", "bob", "cy", "di")
@@ -82,7 +82,8 @@ class Clients:
 
     async def _ask(self, port: int, basket: Basket, api_key: str, dice: random.Random, **kind: bool) -> Answer:
         order = basket.order
-        body = json.dumps({"amount": 6 if kind.get("altered") else 5, "for": order.caller, "mail": basket.mail})
+        amount, payees = 6 if kind.get("altered") else 5, [(due.recipient, due.cents) for due in payments_due(order)]
+        body = json.dumps({"amount": amount, "for": order.caller, "mail": basket.mail, "payees": payees})
         pause = LEASE + 1 if dice.random() < 0.0003 else dice.choice((0, 0.001, 0.01))
         [wish] = dice.choices(list(WISHES), list(WISHES.values()))
         message = (

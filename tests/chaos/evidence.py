@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import random
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,19 @@ class Effect(NamedTuple):
     order: Order
     receipt: str
     step: str = "order"
+
+
+class Payment(NamedTuple):
+    order: Order
+    recipient: str
+    cents: int
+
+
+def payments_due(order: Order) -> list[Payment]:
+    """Two or three, each of its own amount. A recipient may come up twice."""
+    dice = random.Random(repr(order))
+    amounts = dice.sample(range(1, 10_000), dice.choice((2, 3)))
+    return [Payment(order, dice.choice(("eve", "fay", "gus", "hal")), cents) for cents in amounts]
 
 
 class Answer(NamedTuple):

@@ -20,7 +20,7 @@ from tests.support.servers import MariaDBServer, MemcachedServer, PostgresServer
 from .app import has_database
 from .checker import Findings, check
 from .clients import Clients
-from .evidence import Effect, Journal, Moment, Order
+from .evidence import Effect, Journal, Moment, Order, Payment
 from .faults import Faults, file_outages, server_outages
 
 SERVERS = {
@@ -49,6 +49,8 @@ class Plan:
     kills: int
     outages: int
     seed: int = 1
+    #: With steps, all of an order's payments go under one key: a mistake that the checker must find.
+    careless: bool = False
 
 
 @dataclass
@@ -94,7 +96,7 @@ def run(plan: Plan, folder: Path) -> Result:
             with database.connect() as connection:
                 connection.exec_driver_sql(_ORDERS)
 
-        app = f"tests.chaos.app:create_app({plan.mode!r}, {url!r}, {str(folder)!r})"
+        app = f"tests.chaos.app:create_app({plan.mode!r}, {url!r}, {str(folder)!r}, {plan.careless})"
         env = {"SSL_CERT_FILE": os.devnull}  # PyMySQL loads every trusted certificate for each connection.
         fleet = {kind: Gunicorn(app, "-k", kind, "-w2", "-t300", *more, env=env) for kind, more in WORKERS.items()}
 
@@ -120,13 +122,24 @@ def run(plan: Plan, folder: Path) -> Result:
     for kind, gunicorn in fleet.items():
         (folder / f"{kind}.log").write_text(gunicorn.log)
     (folder / "events.log").write_text("\n".join(map(repr, [*faults.kills, *clients.answers])))
+    honoured = _honoured(entries["payment"])
+    payments = list(honoured.values()) if plan.mode == "steps" else None
     made = [*rows, *entries["effect"], *set(map(tuple, entries["provider"]))]
+    made += [(*paid.order, f"pay {paid.recipient} {paid.cents}", key) for key, paid in honoured.items()]
     effects = [Effect(Order(caller, key), receipt, step) for caller, key, step, receipt in made]
     failures = {Order(*order) for order in entries["failure"]}
-    findings = check(clients.answers, effects, _exposures(plan.mode, entries), faults.kills, failures)
+    findings = check(clients.answers, effects, _exposures(plan.mode, entries), faults.kills, failures, payments)
     answers = Counter(answer.reason or str(answer.status) for answer in clients.answers)
     undone, killed_runs = len(entries["commit"]) - len(rows), len(entries["begin"]) - len(entries["end"])
     return Result(plan, findings, answers, faults.counts, len(effects), undone, killed_runs, seconds)
+
+
+def _honoured(calls: list[list]) -> dict[str, Payment]:
+    """The provider pays for the first call with each key, and takes the others for retries, whatever they ask."""
+    honoured: dict[str, Payment] = {}
+    for _, key, caller, order_key, recipient, cents in sorted(calls):
+        honoured.setdefault(key, Payment(Order(caller, order_key), recipient, cents))
+    return honoured
 
 
 def _exposures(mode: str, entries: dict[str, list[list]]) -> dict[str | Order, Moment]:
