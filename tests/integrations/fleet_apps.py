@@ -1,4 +1,4 @@
-"""Apps for workers that differ, in their release or in their settings. They use only what the first release had."""
+"""Apps for workers that differ, in their release or in their settings. Each uses only what its oldest release had."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from uuid import uuid4
 
-from flask import Flask, request
+from flask import Flask, abort, request
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
 import flask_idem
@@ -69,6 +69,74 @@ def of_a_release(url, folder):
 
     flask_login.LoginManager(app).user_loader(User)
     app.post("/login/<name>")(lambda name: {"in": flask_login.login_user(User(name))})
+    return app
+
+
+def _effect(folder, key, name, derived=None):
+    with Path(folder, "runs").open("a") as runs:
+        run = {"key": key, "name": name, "derived": derived, "code": str(Path(flask_idem.__file__).parents[1])}
+        runs.write(json.dumps(run) + "\n")
+
+
+def _cut_off(key):
+    if current_claim.attempt == 1:
+        if key.startswith("die"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if key.startswith("fail"):
+            abort(502)
+
+
+def _in_steps(folder):
+    @flask_idem.step
+    def reserve(key) -> str:
+        _effect(folder, key, "reserve", derived := current_claim.derive_key("reserve"))
+        return derived
+
+    @flask_idem.step(repeatable=True)
+    def pay(key, recipient) -> str:
+        _effect(folder, key, recipient, derived := current_claim.derive_key(f"pay {recipient}"))
+        if recipient == "bob":
+            _cut_off(key)
+        return derived
+
+    return lambda key: [reserve(key), *(pay(key, recipient) for recipient in ("ann", "bob", "cy"))]
+
+
+def _at_once(folder):
+    def work(key):
+        _effect(folder, key, "everything")
+        _cut_off(key)
+        return []
+
+    return work
+
+
+def of_a_purchase(url, folder, shape):
+    """One purchase as a view and, where the release has them, as a function. ``shape`` is "plain" or "steps"."""
+    app = Flask(__name__)
+    app.secret_key = "fleet"
+    app.register_error_handler(502, lambda error: ({"reason": "failed"}, 502))
+    idem = Idempotency(app, store=url)
+    work, options = (_in_steps(folder), {"resumable": True}) if shape == "steps" else (_at_once(folder), {})
+
+    @app.post("/view")
+    @idempotent(lease=1, **options)
+    def view():
+        return {"derived": work(request.headers["Idempotency-Key"])}, 201
+
+    if hasattr(idem, "once"):
+
+        @idem.once("purchase", key=lambda key: key, lease=1, **options)
+        def purchase(key) -> list[str]:
+            return work(key)
+
+        @app.post("/function")
+        def call():
+            try:
+                return {"derived": purchase(request.headers["Idempotency-Key"])}, 201
+            except flask_idem.IdempotencyError as error:
+                return {"reason": error.reason}, 409
+
     return app
 
 

@@ -1,4 +1,4 @@
-"""Workers of the first release beside today's, on one store, as in a rolling deploy or a rollback."""
+"""Workers of earlier releases beside today's, on one store, as in a rolling deploy or a rollback."""
 
 import http.client
 import shutil
@@ -16,19 +16,23 @@ from tests.support.processes import wait_until
 
 from .fleets import final_reply, new_key, post, race, runs_of, workers
 
-FIRST_RELEASE = "5794615"
+RELEASES = {"0.1.0": "5794615", "0.2.0": "b753a5c"}
 SERVERS = {"redis": "redis", "memcached": "memcached", "postgresql": "postgres", "mariadb": "mariadb"}
 UNREADABLE = (409, "response_unavailable")
 
 
-@pytest.fixture(scope="module")
-def old_code(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    command = ["git", "-C", ROOT, "archive", "-o", folder / "code.tar", FIRST_RELEASE, "flask_idem"]
+def code_of(release, tmp_path_factory):
+    folder, commit = tmp_path_factory.mktemp("release"), RELEASES[release]
+    command = ["git", "-C", ROOT, "archive", "-o", folder / "code.tar", commit, "flask_idem"]
     if not shutil.which("git") or subprocess.run(command, capture_output=True, check=False).returncode:
-        pytest.skip(f"needs a git clone with the commit {FIRST_RELEASE}")
+        pytest.skip(f"needs a git clone with the commit {commit}")
     subprocess.run(["tar", "-xf", "code.tar"], cwd=folder, check=True)
     return folder
+
+
+@pytest.fixture(scope="module")
+def old_code(tmp_path_factory):
+    return code_of("0.1.0", tmp_path_factory)
 
 
 @pytest.fixture(scope="module", params=["sqlite", *SERVERS])
@@ -149,3 +153,55 @@ def test_a_key_whose_worker_was_killed_stays_unknown_or_is_taken_over_as_the_app
         assert final_reply(fleet.new, path, key).body["derived"] == runs_of(fleet.folder, key)[0]["derived"]
     assert refusal(final_reply(fleet.old, "/rerun", refused)) == UNREADABLE
     assert [len(runs_of(fleet.folder, key)) for key in (held, rerun, recovered, refused)] == [1, 2, 1, 1]
+
+
+@pytest.fixture(params=["sqlite", *SERVERS])
+def deploy(request, new_store_url, tmp_path, tmp_path_factory):
+    """``with deploy("plain", "0.1.0") as server`` serves the purchase on this test's store, by default as of today."""
+    url = new_store_url(request.param)
+    (tmp_path / "runs").touch()
+
+    def serve(shape, release=None):
+        return workers(
+            "of_a_purchase", url, tmp_path, shape, cwd=code_of(release, tmp_path_factory) if release else ROOT
+        )
+
+    return serve
+
+
+def effects_of(folder, key):
+    return [(run["name"], "today" if run["code"] == str(ROOT) else "earlier") for run in runs_of(folder, key)]
+
+
+def failed(server, path):
+    key = new_key("fail")
+    assert refusal(final_reply(server, path, key)) == (502, "failed")
+    return key
+
+
+def test_steps_that_the_second_release_left_half_done_are_finished_with_the_same_keys(deploy, tmp_path):
+    with deploy("steps", "0.2.0") as old:
+        half_done = [(path, cut_off(old, path)) for path in ("/view", "/function") for cut_off in (killed, failed)]
+    with deploy("steps") as new:
+        for path, key in half_done:
+            reply = final_reply(new, path, key)
+            assert effects_of(tmp_path, key) == [
+                *((name, "earlier") for name in ("reserve", "ann", "bob")),
+                *((name, "today") for name in ("bob", "cy")),
+            ], (path, key, reply)
+            reserve, ann, bob, bob_again, cy = (run["derived"] for run in runs_of(tmp_path, key))
+            assert bob_again == bob
+            assert len({reserve, ann, bob, cy}) == 4
+            assert (reply.status, reply.body) == (201, {"derived": [reserve, ann, bob, cy]})
+            assert final_reply(new, path, key).body == reply.body
+            assert len(runs_of(tmp_path, key)) == 5
+
+
+@pytest.mark.parametrize(("release", "paths"), [("0.1.0", ["/view"]), ("0.2.0", ["/view", "/function"])], ids=RELEASES)
+def test_a_plain_run_that_was_killed_is_not_run_again_once_it_has_steps(deploy, tmp_path, release, paths):
+    with deploy("plain", release) as old:
+        keys = {path: killed(old, path) for path in paths}
+    with deploy("steps") as new:
+        for path, key in keys.items():
+            assert refusal(final_reply(new, path, key)) == (409, "outcome_unknown"), path
+            assert effects_of(tmp_path, key) == [("everything", "earlier")]
