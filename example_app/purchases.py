@@ -31,9 +31,9 @@ def write_order(account: str, item: str, quantity: int) -> int:
     return execute(statement, account, item, quantity)[0]["id"]
 
 
-@step(repeatable=True)  # Safe to run again, since every attempt sends the provider the same key.
+@step(repeatable=True)  # Safe to run again: each charge has a key of its own, which is the same on every attempt.
 def charge(cents: int) -> str:
-    return _ask_provider("/charges", {"cents": cents}, {"Idempotency-Key": current_claim.derive_key("charge")})["id"]
+    return _ask_provider("/charges", {"cents": cents}, {"Idempotency-Key": current_claim.derive_key()})["id"]
 
 
 @step(transaction=HOLDS_KEYS)

@@ -2,9 +2,11 @@
 
 import os
 import re
+import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -114,6 +116,21 @@ def test_the_checkout_makes_one_order_of_each_form(shop):
     stranger = shop.test_client()
     assert refusal(stranger.post("/checkout", data={**TEA, "idempotency_key": key})) == (400, "caller_unknown")
     assert stranger.get("/receipts/1").status_code == 404
+
+
+@pytest.mark.parametrize("cut_off", [None, "inside", "after"])
+def test_a_cart_of_tea_and_cocoa_is_charged_for_both(shop, tmp_path, cut_off):
+    browser = shop.test_client()
+    browser.get("/cart")
+    order = partial(browser.post, "/cart/order", data={"tea": 2, "cocoa": 1, "idempotency_key": "k1"})
+    if cut_off:
+        with crash(shop, cut_off, "charge"):
+            order()
+    assert [order().status_code for _ in range(2)] == [303, 303]
+    with closing(sqlite3.connect(tmp_path / "provider.sqlite3")) as books:
+        assert books.execute("SELECT id, cents FROM charges ORDER BY id").fetchall() == [(1, 600), (2, 350)]
+    paid = database.execute("SELECT item, charge FROM orders JOIN payments ON order_id = id ORDER BY id", app=shop)
+    assert paid == [{"item": "tea", "charge": "ch_1"}, {"item": "cocoa", "charge": "ch_2"}]
 
 
 def test_the_document_describes_the_answers_under_faults(shop):
