@@ -77,7 +77,7 @@ TOOLS = {
 
 setup(
     name="Flask-Idem",
-    version="0.2.0",
+    version="0.3.0",
     description="Idempotency keys for Flask: make a POST safe to retry.",
     long_description=README.read_text(encoding="utf-8") if README.exists() else "",
     long_description_content_type="text/markdown",
@@ -95,6 +95,7 @@ setup(
         "pymemcache>=4.0",
         "redis>=5.2",
         "regex>=2024.4.16",
+        "typing-extensions>=4.6",
         "werkzeug>=3.1",
     ],
     extras_require={**FEATURES, **TOOLS},

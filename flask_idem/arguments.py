@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import decimal
 import inspect
 from collections.abc import Callable
@@ -10,13 +9,14 @@ from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone
 from enum import Enum
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 from uuid import UUID
 
 import msgspec
 
 from .core.digests import digest
 from .core.results import UNFIT
+from .core.shapes import fields_of, is_model
 from .errors import ConfigurationError
 
 _MAX_SHOWN_KEY = 255
@@ -45,8 +45,15 @@ class _Layout(NamedTuple):
 class Arguments:
     """The parameters of one function, and how its calls are told apart."""
 
-    def __init__(self, function: Callable[..., Any], name: str, key: Callable[..., object] | None) -> None:
-        self.signature = inspect.signature(function)
+    def __init__(
+        self, function: Callable[..., Any], name: str, key: Callable[..., object] | None = None, *, strict: bool = True
+    ) -> None:
+        """Unless ``strict``, a value that can't be compared counts by its class."""
+        try:
+            self.signature = inspect.signature(function)
+        except ValueError:  # Some built-in functions have none.
+            self.signature = inspect.signature(lambda *args, **kwargs: None)
+        self._strict = strict
         self._name = name
         self._key = key
         parameters = self.signature.parameters.values()
@@ -69,7 +76,15 @@ class Arguments:
             )
 
     def _lay_out(self, count: int, *names: str) -> _Layout:
-        bound = self.signature.bind(*range(count), **{name: place for place, name in enumerate(names, count)})
+        positional = tuple(range(count))
+        keywords = {name: place for place, name in enumerate(names, count)}
+        try:
+            bound = self.signature.bind(*positional, **keywords)
+        except TypeError:
+            if self._strict:
+                raise
+            # A decorator may fill in the rest, such as a connection.
+            return _Layout(positional, keywords, {"*": positional, "**": keywords})
         given = dict(bound.arguments)
         for place, name in enumerate(self._defaults, count + len(names)):
             bound.arguments.setdefault(name, place)
@@ -87,13 +102,15 @@ class Arguments:
         key, shown = self._whole_call(call) if self._key is None else self._chosen(self._ask(self._key, call, "key="))
         if not (shown.isprintable() and 0 < len(shown) <= _MAX_SHOWN_KEY):
             shown = digest(key).hex()[:32]
-        if callable(fingerprint):
-            compared = self._spelled(self._ask(fingerprint, call, "fingerprint="), "fingerprint=")
-        elif fingerprint is False or self._key is None:
+        if fingerprint is False or (self._key is None and not callable(fingerprint)):
             return Identity(key, shown, b"")
-        else:
-            compared = _encode(self._given(call))
-        return Identity(key, shown, digest(compared))
+        return Identity(key, shown, digest(self.spell(call, fingerprint)))
+
+    def spell(self, call: partial[Any], fingerprint: object) -> bytes:
+        """What two calls must have in common to be the same, as JSON."""
+        if callable(fingerprint):
+            return self._spelled(self._ask(fingerprint, call, "fingerprint="), "fingerprint=")
+        return _encode(self._given(call))
 
     def _ask(self, function: Callable[..., object], call: partial[Any], option: str) -> object:
         asking = self.passed_to(partial(partial, function), call)
@@ -136,8 +153,10 @@ class Arguments:
 
     def _spelled(self, value: object, source: str) -> bytes:
         try:
-            return _encode(_plain(value))
+            return _encode(_plain(value, _refuse if self._strict else _class_name))
         except (*UNFIT, ArithmeticError) as error:
+            if not self._strict:
+                return _encode(_class_name(value))
             what = f"What its {source} returned" if source.endswith("=") else f"Its argument {source!r}"
             fix = "Have key= and fingerprint= pick values that can, such as ids"
             raise self._refusal(f"{what} can't be compared: {error}. {fix}") from error
@@ -150,8 +169,11 @@ def _by_position(signature: inspect.Signature) -> list[str]:
     return [each.name for each in signature.parameters.values() if each.kind < each.VAR_POSITIONAL]
 
 
-def _plain(value: Any) -> Any:
-    """The value in JSON's terms. Values that are equal, or that a queue turns into one another, come out the same."""
+def _plain(value: Any, other: Callable[[Any], Any]) -> Any:
+    """The value in JSON's terms. Values that are equal, or that a queue turns into one another, come out the same.
+
+    ``other`` stands in for each part that has no such form.
+    """
     if type(value) in _AS_THEY_ARE:
         return value
     if type(value) is float and 1e-4 < abs(value) < 1e15:  # Where JSON's own spelling is the same as _number's.
@@ -159,18 +181,20 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         members = {}
         for name, each in dict.items(value):
-            members[name if type(name) is str else _member(name)] = each if type(each) in _AS_THEY_ARE else _plain(each)
+            members[name if type(name) is str else _member(name, other)] = (
+                each if type(each) in _AS_THEY_ARE else _plain(each, other)
+            )
         if len(members) < len(value):
             raise ValueError("two keys of a dict are the same as text")
         return members
     if isinstance(value, (list, tuple)):
-        return [each if type(each) in _AS_THEY_ARE else _plain(each) for each in value]
+        return [each if type(each) in _AS_THEY_ARE else _plain(each, other) for each in value]
     if isinstance(value, Enum):
-        return _plain(value.value)
+        return _plain(value.value, other)
     if isinstance(value, (int, float, decimal.Decimal)):
         return _number(value)
     if isinstance(value, (set, frozenset)):
-        return sorted(map(_plain, value), key=_encode)
+        return sorted((_plain(each, other) for each in value), key=_encode)
     if isinstance(value, datetime) and value.utcoffset() is not None:
         return value.astimezone(timezone.utc).isoformat()
     if isinstance(value, (date, time)):
@@ -179,15 +203,34 @@ def _plain(value: Any) -> Any:
         return str.__str__(value) if isinstance(value, str) else str(value)
     if isinstance(value, (bytes, bytearray)):
         return value
-    if dataclasses.is_dataclass(type(value)) or isinstance(value, msgspec.Struct):
-        fields = msgspec.structs.fields(value) if isinstance(value, msgspec.Struct) else dataclasses.fields(value)
-        # With the class, since Created(7) is not Deleted(7).
-        return {type(value).__name__: {field.name: _plain(getattr(value, field.name)) for field in fields}}
+    kind: Any = type(value)
+    # With the class, since Created(7) is not Deleted(7).
+    if (fields := fields_of(kind)) is not None:
+        return {kind.__name__: {name: _plain(getattr(value, name), other) for name in fields}}
+    if is_model(kind):
+        return {kind.__name__: _plain(dict(value), partial(_in_a_model, other))}
+    return other(value)
+
+
+def _refuse(value: object) -> NoReturn:
     raise TypeError(f"it is or holds an object of the class {type(value).__name__}")
 
 
-def _member(name: object) -> str:
-    plain = _plain(name)
+def _class_name(value: object) -> object:
+    return {"class": type(value).__name__}
+
+
+def _in_a_model(other: Callable[[Any], Any], value: Any) -> Any:
+    """For Pydantic's own types, such as a URL. Its JSON would show every secret as the same stars."""
+    from pydantic_core import to_jsonable_python
+
+    if hasattr(value, "get_secret_value"):
+        return _plain(value.get_secret_value(), other)
+    return to_jsonable_python(value, fallback=other)
+
+
+def _member(name: object, other: Callable[[Any], Any]) -> str:
+    plain = _plain(name, other)
     return plain if isinstance(plain, str) else _encode(plain).decode()
 
 

@@ -13,9 +13,8 @@ from uuid import uuid4
 import flask
 
 from .core.claim import ClaimLostError
-from .core.ledger import derive_key
 from .core.run import Halt, Run
-from .core.steps import step_of
+from .core.steps import key_for, step_of
 from .errors import ConfigurationError, IdempotencyError
 from .stores.base import WORK_FINDERS, StoreError, Work
 
@@ -113,18 +112,19 @@ class CurrentClaim:
             with _as_refusals():
                 run.note(facts)
 
-    def derive_key(self, name: str) -> str:
-        """A UUID for another service: the same on every attempt, and another for each name, key and caller::
+    def derive_key(self, name: str | None = None) -> str:
+        """A UUID for another service: the same on every attempt, and another for each key and caller::
 
-            provider.charge(amount, idempotency_key=current_claim.derive_key("charge"))
+            provider.charge(amount, idempotency_key=current_claim.derive_key())
 
-        In a request without a claim it is random.
+        In a step it is that call's own, so each call in a loop gets another. In a request without a claim it is random.
 
-        :param name: Tells this call to a service from the run's others.
+        :param name: Tells several calls to a service apart, where they are not steps of their own.
+        :raises StepError: An earlier call of the same step has used this name.
         """
         _require_context("derive_key")
         run = run_to_protect("current_claim.derive_key()")
-        return derive_key(run.root, name) if run else str(uuid4())
+        return key_for(run, name) if run else str(uuid4())
 
 
 current_claim = CurrentClaim()

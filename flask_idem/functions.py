@@ -87,7 +87,7 @@ class _Turn:
         return result if self.is_enforced else _RUNS
 
     def _prepare(self, arguments: Arguments, call: partial[Any]) -> list[Claim]:
-        self._codec.decode  # noqa: B018
+        self._codec.classes  # noqa: B018
         key, self.reporter.key, fingerprint = arguments.identify(call, self.plan.policy.fingerprint)
         places = [
             Place(ledger, ledger.name("once", namespace, self._name, key), _ANYONE)
@@ -276,6 +276,8 @@ class Once:
         if run.halt is not None:  # The function has swallowed it.
             raise run.halt
         if turn.is_enforced and isinstance(result, (CoroutineType, GeneratorType, AsyncGeneratorType)):
+            if self.codec.has_not_begun(result):
+                run.release()
             raise ConfigurationError(
                 f"The function {self.name!r} returned a {type(result).__name__}, so its work has not been done."
                 " Put @idem.once directly above an async def, and not on a generator."

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ from .core.results import Codec
 from .core.slot import data_of
 from .errors import KeyStateError
 from .functions import METHOD, functions_of
+from .options import Policy
 from .runtime import Runtime
 from .stores.base import Entry, Store, ValueTooLargeError
 from .stores.summary import TOKEN_BYTES
@@ -42,6 +44,8 @@ class StepRecord:
     name: str
     #: ``finished``, ``running``, or ``cut_off`` where it began and did not finish.
     state: str
+    #: What ``current_claim.derive_key()``, with no name, gives this call of the step.
+    derived_key: str
 
 
 @dataclass(frozen=True)
@@ -78,8 +82,8 @@ class KeyRecord:
     expires_in: int | None = None
     _root: str = field(default="", repr=False)
 
-    def derive_key(self, name: str) -> str:
-        """What ``current_claim.derive_key(name)`` gave its attempts: ``provider.find(key.derive_key("charge"))``."""
+    def derive_key(self, name: str | None = None) -> str:
+        """What ``current_claim.derive_key(name)`` gave the view. Each step has its own ``derived_key``."""
         return derive_key(self._root or self.id, name)
 
 
@@ -100,12 +104,21 @@ class _Stored(NamedTuple):
             return "running"
         return "unknown" if self.record.state == "running" else self.record.state
 
+    def _read_page(self, name: str) -> bytes | None:
+        entry = self.ledger.store.read(name)
+        return entry and data_of(entry.value)
+
+    def _prolong_page(self, life: float, name: str) -> bytes | None:
+        if entry := self.ledger.store.read(name):
+            self.ledger.store.replace(name, entry.value[:TOKEN_BYTES], entry.value, life + 1)
+        return entry and data_of(entry.value)
+
     def describe(self) -> KeyRecord:
-        ledger, name, entry, record = self
+        _, name, entry, record = self
         expires_in = math.ceil(entry.time_left) if math.isfinite(entry.time_left) else None
         if record is None:
             return KeyRecord(name, expires_in=expires_in)
-        steps = pages.history(record, lambda page: (found := ledger.store.read(page)) and data_of(found.value)) or ()
+        steps = pages.history(record, self._read_page) or ()
         unfinished = "running" if self.state == "running" else "cut_off"
         return KeyRecord(
             id=name,
@@ -119,7 +132,12 @@ class _Stored(NamedTuple):
             failure=record.failure,
             notes=record.notes or {},
             steps=tuple(
-                StepRecord(step.name, "finished" if step.state == "finished" else unfinished) for step in steps
+                StepRecord(
+                    step.name,
+                    "finished" if step.state == "finished" else unfinished,
+                    derive_key(record.root or name, (step.index,)),
+                )
+                for step in steps
             ),
             response_bytes=None if record.response is None else len(record.response),
             encrypted=record.encrypted,
@@ -127,10 +145,15 @@ class _Stored(NamedTuple):
             _root=record.root or name,
         )
 
-    def overwrite(self, record: Record | None) -> None:
+    def overwrite(self, record: Record | None, usual_ttl: float) -> None:
         """Only if it is still as it was read. Under a new token, so that a stalled owner can't write over it."""
         store, name, token = self.ledger.store, self.name, self.entry.value[:TOKEN_BYTES]
-        life = min(self.entry.time_left, _LONGEST_LIFE)
+        # The ttl starts again, or a key that is settled late would soon be forgotten, and its retry would run.
+        life = min(max(self.entry.time_left, (record and record.ttl) or usual_ttl), _LONGEST_LIFE)
+        if record:
+            pages.history(record, partial(self._prolong_page, life))
+        if record and record.state == "done":
+            record = replace(record, steps=tuple(replace(step, result=None) for step in record.steps))
         value = record and pack(os.urandom(TOKEN_BYTES), replace(record, lapses_at=math.inf))
         try:
             is_written = store.replace(name, token, value, life) if value else store.delete(name, token)
@@ -147,6 +170,10 @@ class Operations:
             runtime.resolve(warn=False)
         self._functions = functions_of(runtime)
         self._app = runtime.app
+        #: For a record from before 0.3.0, which does not know its own.
+        self._ttl = max(
+            [Policy().ttl, *(route.policy.ttl for route in runtime.coverage.routes.values() if route.policy)]
+        )
         self._ledgers = list(dict.fromkeys([runtime.ledger, *runtime.settings.ledgers.values()]))
 
     def keys(self, state: str | None = None, wanted: Callable[[bytes], bool] = bool) -> Iterator[KeyRecord]:
@@ -183,10 +210,9 @@ class Operations:
         status, data = (None, self._result(first, response)) if first.method == METHOD else self._response(response)
         for copy in copies:
             if record := copy.record:
-                steps = tuple(replace(step, result=None) for step in record.steps)
                 sealed = copy.ledger.seal(data, copy.name, record.fingerprint)
-                done = replace(record, state="done", status=status, steps=steps, response=sealed)
-                copy.overwrite(replace(done, encrypted=copy.ledger.encrypts))
+                done = replace(record, state="done", status=status, response=sealed)
+                copy.overwrite(replace(done, encrypted=copy.ledger.encrypts), self._ttl)
 
     def _result(self, record: Record, result: object) -> bytes:
         codec = next((once.codec for once in self._functions if once.name == record.path), _UNTYPED)
@@ -209,9 +235,9 @@ class Operations:
         for copy in copies:
             record = copy.record
             if record and record.state != "done" and (record.steps or record.page or record.notes):
-                copy.overwrite(replace(record, state="released"))
+                copy.overwrite(replace(record, state="released"), self._ttl)
             else:
-                copy.overwrite(None)
+                copy.overwrite(None, self._ttl)
 
     def _read_to_change(self, key: str | KeyRecord, *, force: bool = False) -> list[_Stored]:
         """The record, and then its copies."""

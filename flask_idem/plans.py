@@ -97,7 +97,7 @@ def terms_of(policy: Policy, origins: Mapping[str, str]) -> Terms:
         on_error=on_error,
         on_rollback=on_error if "on_error" in origins else Fate.GIVE_BACK,
         on_refusal=Fate.HOLD if policy.on_duplicate in range(200, 300) else Fate.STORE,
-        rerun=policy.resumable or policy.on_crash == "rerun",
+        rerun=policy.on_crash == "rerun",
         resumable=policy.resumable,
         hides_steps=policy.resumable and policy.mode != "enforce",
         recover=policy.recover is not None and policy.mode == "enforce",

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, overload
+from typing import Any, TypedDict, TypeVar, overload
 
 from flask import current_app, has_app_context
+from typing_extensions import Unpack
 
+from .arguments import Arguments
 from .core.flows import Flow, around, then_commit
 from .core.results import Codec
 from .core.steps import Spec, refuse_stray, step_of, take_step
@@ -20,18 +22,31 @@ F = TypeVar("F", bound=Callable[..., Any])
 _MAX_NAME = 200
 
 
+class StepOptions(TypedDict, total=False):
+    name: str | None
+    repeatable: bool
+    transaction: bool
+    fingerprint: Callable[..., object] | bool
+
+
 @overload
-def step(function: F, /, *, name: str | None = None, repeatable: bool = False, transaction: bool = False) -> F: ...
+def step(function: F, /, **options: Unpack[StepOptions]) -> F: ...
 @overload
-def step(*, name: str | None = None, repeatable: bool = False, transaction: bool = False) -> Callable[[F], F]: ...
+def step(**options: Unpack[StepOptions]) -> Callable[[F], F]: ...
 def step(
-    function: Any = None, /, *, name: str | None = None, repeatable: bool = False, transaction: bool = False
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    repeatable: bool = False,
+    transaction: bool = False,
+    fingerprint: Callable[..., object] | bool = True,
 ) -> Any:
     """Make a function, ``async def`` or not, a step: once it has finished, later attempts get its stored result::
 
         @step(repeatable=True)
         def charge(amount) -> str:
-            return provider.charge(amount, idempotency_key=current_claim.derive_key("charge")).id
+            return provider.charge(amount, idempotency_key=current_claim.derive_key()).id
 
     By default a step runs at most once. If it is cut off, the key's outcome is unknown. Its result is stored with
     msgspec, and typed by its return annotation. Without a claim, or inside another step, it is simply called, and
@@ -40,19 +55,32 @@ def step(
     :param name: What the step is known by, with its place in the order. By default the function's name.
     :param repeatable: It is safe to run again if it was cut off.
     :param transaction: Its SQL writes commit together with its checkpoint, so exactly once. Needs the SQL store.
+    :param fingerprint: A later attempt must call the step with the same arguments. Give a function of them to compare
+        only what it returns, or ``False`` to compare nothing.
     :raises StepError: From a call that can't be protected, as beside another step. The step did not start.
     :raises ResultError: From a call whose result can't be stored. The step counts as run.
     """
     if not (isinstance(repeatable, bool) and isinstance(transaction, bool)):
         raise ConfigurationError("A step's repeatable= and transaction= must be True or False.")
+    if not (isinstance(fingerprint, bool) or callable(fingerprint)):
+        raise ConfigurationError("A step's fingerprint= must be a function or False.")
     if function is None:
-        return lambda function: step(function, name=name, repeatable=repeatable, transaction=transaction)
+        return partial(step, name=name, repeatable=repeatable, transaction=transaction, fingerprint=fingerprint)
     known_as = getattr(function, "__name__", None) if name is None else name
     if not callable(function) or not isinstance(known_as, str) or not 0 < len(known_as) <= _MAX_NAME:
         raise ConfigurationError(
             f"step applies to a function, with a name of up to {_MAX_NAME} characters: name='...'."
         )
-    spec = Spec(known_as, repeatable, transaction, Codec(function, f"the step {known_as!r}"))
+    arguments = Arguments(function, known_as, strict=False)
+    arguments.check_order("fingerprint", fingerprint)
+    spec = Spec(
+        name=known_as,
+        repeatable=repeatable,
+        transaction=transaction,
+        codec=Codec(function, f"the step {known_as!r}"),
+        function="" if name else f"{function.__module__}.{getattr(function, '__qualname__', known_as)}",
+        spell=lambda call: arguments.spell(call, fingerprint) if fingerprint else b"",
+    )
 
     def take(call: partial[Any]) -> Flow:
         if is_stray():

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import datetime, timezone
 from decimal import Decimal
+from unittest.mock import ANY
 
 import pytest
 from cryptography.fernet import Fernet
@@ -93,7 +94,7 @@ def test_a_record_says_what_happened_on_every_store(store_url):
     key = shop.idem.key(shop.ids["k1"])
     assert (key.key, key.method, key.path, key.state, key.attempt) == ("k1", "POST", "/orders", "unknown", 1)
     assert (key.failure, key.notes) == ("ZeroDivisionError", {"reference": key.derive_key("charge")})
-    assert key.steps == (StepRecord("book", "finished"), StepRecord("charge", "cut_off"))
+    assert key.steps == (StepRecord("book", "finished", ANY), StepRecord("charge", "cut_off", ANY))
     assert before <= key.created <= datetime.now(timezone.utc)
     assert shop.idem.key(NO_SUCH_ID) is None
 
@@ -123,7 +124,7 @@ def test_keys_lists_by_state_on_every_store(store_url):
     with shop.running("running") as id:
         assert {key.state: key.id for key in shop.idem.keys(None)} == shop.ids
         assert [[key.key for key in shop.idem.keys(state)] for state in shop.ids] == [[state] for state in shop.ids]
-        assert shop.idem.key(id).steps[-1] == StepRecord("charge", "running")
+        assert shop.idem.key(id).steps[-1] == StepRecord("charge", "running", ANY)
 
 
 def test_a_wrong_state_is_refused_at_once(shop):

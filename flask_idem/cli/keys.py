@@ -44,7 +44,7 @@ def list_command(state: str | None, key: str | None, as_json: bool) -> None:
 @json_option
 @with_appcontext
 def show_command(record_id: str, labels: Sequence[str], as_json: bool) -> None:
-    """Show one key, and the key that derive_key() gives for each step's name. The response is never printed."""
+    """Show one key, with its steps and their derived keys. The response is never printed."""
     with resolved() as runtime:
         key = _find(Operations(runtime), record_id)
     names = [*labels, *(step.name for step in key.steps)]

@@ -52,6 +52,8 @@ class Claim:
         self._work = work
         self._life = life = terms.ttl if terms.ttl > terms.lease else terms.lease
         self.record = replace(record, proofs=place.credentials.proofs(), lapses_at=life - terms.lease)
+        self.record.resumable = terms.resumable
+        self.record.ttl = terms.ttl
         if terms.hides_steps:
             self.record.state = "unknown"
 
@@ -93,12 +95,15 @@ class Claim:
             return Verdict.IN_PROGRESS
         if not self.place.credentials.match(found.proofs):
             return Verdict.UNPROVEN
-        rerun = found.state == "released" or (terms.rerun and found.state == "running")
+        is_safe = terms.rerun or (terms.resumable and found.is_resumable)
+        rerun = found.state == "released" or (is_safe and found.state == "running")
         if not (rerun or terms.recover) or (history := pages.history(found, slot.read_annex)) is None:
             return Verdict.UNKNOWN
         # A recovery stays "unknown", so that dying in the middle of one never qualifies for a rerun.
         successor = replace(found, attempt=found.attempt + 1, state="running" if rerun else "unknown")
         successor.lapses_at, self.taken = self.record.lapses_at, entry
+        successor.resumable = terms.resumable
+        successor.ttl = terms.ttl
         if not slot.write(slot.stamp(successor), self._life, over=self.found_token):
             self.taken = None
             return None
@@ -262,6 +267,9 @@ class Claim:
             sent = may_defer and slot.call("replace", slot.store.replace_soon, name, slot.token, value, ttl, confirm)
         except Exception:  # It has been reported. The ordinary write tries again.
             sent = False
+        except BaseException:  # Such as a gevent timeout. The response may not have reached the store.
+            self._write_later(write, len(value))
+            raise
         self._keeper.expect(slot.store) if sent else self._end(write, len(value))
 
     def response(self) -> bytes | None:

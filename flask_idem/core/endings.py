@@ -56,7 +56,7 @@ class Terms(NamedTuple):
     on_rollback: Fate = Fate.GIVE_BACK
     #: ``HOLD`` where duplicates are only ever told of a success, so that a stored refusal would be seen by nobody.
     on_refusal: Fate = Fate.STORE
-    #: A retry may take over from a killed run.
+    #: A retry may take over from any killed run, resumable or not.
     rerun: bool = False
     #: Every effect is in a step, so a failure is no worse than a kill.
     resumable: bool = False

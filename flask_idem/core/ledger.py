@@ -56,5 +56,5 @@ class Ledger:
         return self._cipher.open(data, digest(*binding)) if self._cipher else None
 
 
-def derive_key(root: str, label: str) -> str:
+def derive_key(root: str, label: object) -> str:
     return str(UUID(bytes=digest("derived", root, label)[:16], version=4))

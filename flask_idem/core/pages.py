@@ -11,7 +11,7 @@ from ..stores.base import ValueTooLargeError
 from .record import Record, Step
 
 _TAIL_BYTES = 2048
-_STEP_BYTES = 64
+_STEP_BYTES = 96
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[str | None, list[Step]]).decode
@@ -27,7 +27,7 @@ def spill(record: Record, put_page: Callable[[bytes], str]) -> Record:
     tail: list[Step] = []
     for step in record.steps:
         tail.append(step)
-        size += _STEP_BYTES + len(step.result or b"")
+        size += _STEP_BYTES + len(step.result or b"") + sum(map(len, step.derived))
         if size > _TAIL_BYTES:
             try:
                 page = put_page(_encode((page, tail)))

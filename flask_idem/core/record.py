@@ -19,6 +19,12 @@ class Step(msgspec.Struct, array_like=True, frozen=True, gc=False):
     #: ``None`` in a finished step whose result could not be kept.
     result: bytes | None = None
     encrypted: bool = False
+    # Version 0.2.0 wrote no more than that, and skips the rest.
+    #: Hashes of the function's qualified name, and of the call's arguments. An empty one matches anything.
+    function: bytes = b""
+    arguments: bytes | None = None
+    #: A hash of each name that a finished step gave to ``derive_key``.
+    derived: tuple[bytes, ...] = ()
 
 
 class Record(Summary):
@@ -39,6 +45,15 @@ class Record(Summary):
     postscript: str | None = None
     #: Under a previous name: the present one, where the same run has its other record.
     successor: str | None = None
+    # Format 2 ends here.
+    #: Whether every effect of the run that wrote this was in a step.
+    resumable: bool | None = None
+    #: The run's own ``ttl``, which starts again when an operator settles the key.
+    ttl: float | None = None
+
+    @property
+    def is_resumable(self) -> bool:
+        return bool(self.steps or self.page) if self.resumable is None else self.resumable
 
     @property
     def is_format_1(self) -> bool:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, get_type_hints
 
 import msgspec
 
-encode = msgspec.msgpack.Encoder().encode
+from .digests import frame
+from .tagging import Classes, Tagger, classes_in, untag
 
 #: What encoding or decoding raises on a value that it can't take.
-UNFIT = (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError)
+UNFIT = (TypeError, ValueError, NameError, KeyError, OverflowError, RecursionError, msgspec.MsgspecError)
+
+# MessagePack never uses this byte, so no plain result begins with it.
+_TAGGED = b"\xc1"
 
 
 class ResultError(TypeError):
@@ -27,34 +31,62 @@ class Codec:
             raise ResultError(f"{what} is a generator, whose work would be done after it had returned. Return a list.")
         self._function = inspect.unwrap(function)
         self._what = what
-        self._scope: dict[str, Any] = {}
-        if isinstance(self._annotation, str):
-            # It may name a class that is local to the function in which this one is being defined.
-            code, frame = getattr(self._function, "__code__", None), sys._getframe()
-            while frame.f_back and code not in frame.f_code.co_consts:
-                frame = frame.f_back
-            self._scope = {name: value for name, value in frame.f_locals.items() if name in self._annotation}
-
-    @property
-    def _annotation(self) -> Any:
-        return getattr(self._function, "__annotations__", {}).get("return", Any)
 
     @cached_property
-    def decode(self) -> Callable[[bytes], Any]:
-        """Ask for it before the function runs: it raises where the annotation is no type that can be stored."""
-        holder = SimpleNamespace(__annotations__={"return": self._annotation})
+    def classes(self) -> Classes:
+        """Ask for them before the function runs: this raises where the annotation is no type that can be stored."""
         try:
-            hints = get_type_hints(holder, getattr(self._function, "__globals__", {}), self._scope, include_extras=True)
-            return msgspec.msgpack.Decoder(hints["return"]).decode
+            return classes_in(self._annotation(with_constraints=False))
         except (NameError, TypeError) as error:
             raise ResultError(f"The return annotation of {self._what} can't be used: {error}") from error
+
+    def _annotation(self, *, with_constraints: bool) -> Any:
+        function = self._function
+        holder = SimpleNamespace(
+            __annotations__={"return": getattr(function, "__annotations__", {}).get("return", Any)}
+        )
+        # An annotation in quotes may name a local class, which the function's body then uses too.
+        local_names: dict[str, Any] = {}
+        with suppress(TypeError, ValueError):
+            local_names.update(inspect.getclosurevars(function).nonlocals)
+        return get_type_hints(holder, getattr(function, "__globals__", {}), local_names, with_constraints)["return"]
+
+    @cached_property
+    def _plain_decoder(self) -> Callable[[bytes], Any] | None:
+        with suppress(TypeError):  # msgspec takes no union of two dataclasses, for one.
+            return msgspec.msgpack.Decoder(self._annotation(with_constraints=True)).decode
+        return None
+
+    def decode(self, data: bytes) -> Any:
+        """Raises one of ``UNFIT``."""
+        if data.startswith(_TAGGED):
+            return untag(msgspec.msgpack.decode(data[1:]), self.classes)
+        if self._plain_decoder is None:
+            raise TypeError("it was stored under another annotation")
+        return self._plain_decoder(data)
+
+    def _encode(self, value: object) -> bytes:
+        tagger = Tagger()
+        tree = tagger.tag(value, self.classes)
+        if self._plain_decoder is not None and not tagger.is_needed:
+            return frame(value)
+        if tagger.misfit is not None:
+            raise TypeError(f"its annotation allows no {tagger.misfit.__name__}")
+        return _TAGGED + frame(tree)
 
     def round_trip(self, value: object, room: int) -> tuple[bytes, Any]:
         """The bytes, and the value as every later attempt will see it."""
         try:
-            data = encode(value)
+            data = self._encode(value)
             if len(data) > room:
                 raise ValueError(f"it takes {len(data)} bytes, and max_response_bytes leaves room for {room}")
             return data, self.decode(data)
         except UNFIT as error:
             raise ResultError(f"The result of {self._what} can't be stored: {error}") from error
+
+    def has_not_begun(self, result: object) -> bool:
+        """Whether a plain decorator has passed on the coroutine of an ``async def``, whose body has then not run."""
+        if inspect.iscoroutine(result) and inspect.iscoroutinefunction(self._function):
+            result.close()
+            return True
+        return False

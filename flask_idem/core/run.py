@@ -18,7 +18,7 @@ from .claim import Claim
 from .endings import Effect, Ending, Fate, Terms, fate_of
 from .places import Answer, Call, FixedProofs, Outcome, Place, Verdict
 from .record import Step
-from .results import UNFIT, encode
+from .results import UNFIT
 from .slot import Observer
 
 logger = logging.getLogger("flask_idem")
@@ -70,6 +70,8 @@ class Run(Callee):
     failed_call: tuple[object, ...] | None = None
     #: The step before, with its result, if it returned and said that it did nothing.
     idle_step: Step | None = None
+    #: The outermost step that is running, for a thread that it has started.
+    open_step: Any = None
     #: A step's transaction is open. A write to the claim from outside it would block, or keep it from committing.
     in_transaction = False
 
@@ -93,6 +95,8 @@ class Run(Callee):
         #: What each of this attempt's steps first raised.
         self.raised: dict[int, type] = {}
         self.turn = threading.Lock()
+        #: The hashes of the names that finished steps gave to ``derive_key``.
+        self.derived: set[bytes] = set()
         self.recovering = verdict is Verdict.RECOVER
         if lead.taken or len(claims) > 1:
             self._take_up(lead)
@@ -121,7 +125,7 @@ class Run(Callee):
     def alias(self, place: Place, observer: Observer) -> Claim:
         """A claim on another name, under which the retry may come instead. It is ended with this run's."""
         record = replace(self.claim.record, state="unknown", root=self.root, steps=(), page=None)
-        return Claim(place, record, self.terms._replace(rerun=False, recover=False), observer, Work())
+        return Claim(place, record, self.terms._replace(rerun=False, resumable=False, recover=False), observer, Work())
 
     def run_again(self) -> None:
         """``recover`` has found that what was cut off did nothing."""
@@ -139,7 +143,7 @@ class Run(Callee):
         try:
             data = msgspec.json.encode({**(self.claim.record.notes or {}), **facts})
             notes = msgspec.json.decode(data)
-            encode(notes)
+            msgspec.msgpack.encode(notes)
         except UNFIT as error:
             raise TypeError(f"A note must be text, a number, or a list or dict of them: {error}") from error
         if len(data) > MAX_NOTE_BYTES:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,15 +10,21 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+from msgspec.structs import replace
+
 from ..stores.base import StoreError
 from ..stores.work import transaction_obstacle
 from .claim import ClaimLostError
+from .digests import digest
 from .flows import Flow
+from .ledger import derive_key
 from .record import Step
 from .results import UNFIT, Codec, ResultError
 from .run import RESUMABLE, Callee, Halt, Run
 
 MAX_STEPS = 1000
+
+_HASH_BYTES = 12
 
 
 class StepError(RuntimeError):
@@ -29,16 +36,36 @@ class Spec(NamedTuple):
     repeatable: bool
     transaction: bool
     codec: Codec
+    #: The function's qualified name. Empty where the step was given a name.
+    function: str
+    #: A call's arguments, in one spelling. Empty where they are not to be compared.
+    spell: Callable[[partial[Any]], bytes]
 
 
 class _Inside(Callee):
-    def __init__(self, run: Run) -> None:
+    """One call of a step, while it runs."""
+
+    #: Version 0.2.0 began this step, and it had no keys without a name.
+    began_with_named_keys = False
+
+    def __init__(self, run: Run, name: str, label: tuple[object, ...], outer: _Inside | None = None) -> None:
         self.run = run
+        self.name = name
+        #: What this call's own key is derived from.
+        self.label = label
+        self.outer = outer
+        #: Hashes of the names that this call has given to ``derive_key``, and those that its finished inner steps have.
+        self.derived: set[bytes] = set()
+        self.derived_inside: set[bytes] = set()
+        self.inner_labels: set[tuple[object, ...]] = set()
         self._was_kept = run.kept
 
     def release(self) -> None:
         if self.may_disclaim:
             self.disclaimed, self.run.kept = True, self._was_kept
+
+    def has_spent(self, mark: bytes) -> bool:
+        return mark in self.derived_inside or (self.outer.has_spent(mark) if self.outer else mark in self.run.derived)
 
 
 _inside: ContextVar[_Inside | None] = ContextVar("flask_idem.step", default=None)
@@ -47,14 +74,33 @@ _under_way: set[_Inside] = set()
 
 
 @contextmanager
-def _entering(run: Run) -> Iterator[_Inside]:
-    token = _inside.set(inside := _Inside(run))
+def _entering(inside: _Inside) -> Iterator[None]:
+    token = _inside.set(inside)
     _under_way.add(inside)
     try:
-        yield inside
+        yield
     finally:
         _under_way.discard(inside)
         _inside.reset(token)
+
+
+def key_for(run: Run, name: str | None) -> str:
+    """``current_claim.derive_key(name)``."""
+    inside = step_of(run) or run.open_step
+    if inside is None:
+        return derive_key(run.root, name)
+    if name is None:
+        if inside.began_with_named_keys:
+            stop_for_good(run, f"The step {inside.name!r} was cut off before its derive_key() lost its name.")
+        return derive_key(run.root, inside.label)
+    mark = digest(inside.name, name)[:_HASH_BYTES]
+    if inside.has_spent(mark):
+        raise StepError(
+            f"An earlier call of the step {inside.name!r} has used derive_key({name!r}), so the other service would"
+            " take this call for a retry. Leave the name out, or derive the key in the view and pass it in."
+        )
+    inside.derived.add(mark)
+    return derive_key(run.root, name)
 
 
 def refuse_stray(spec: Spec) -> None:
@@ -75,9 +121,8 @@ def step_of(run: Run) -> _Inside | None:
 def take_step(run: Run | None, spec: Spec, call: partial[Any]) -> Flow:
     if run is None:
         return (yield call)
-    if step_of(run):
-        with _entering(run):  # Its release() speaks of itself, not of the step around it.
-            return (yield call)
+    if outer := step_of(run):
+        return (yield from _within(outer, spec, call))
     if run.halt is not None:
         raise run.halt
     if not run.turn.acquire(blocking=False):
@@ -87,6 +132,8 @@ def take_step(run: Run | None, spec: Spec, call: partial[Any]) -> Flow:
         )
     try:
         _check(run, spec)
+        function = _hash(run, spec.function)
+        arguments = _hash(run, spec.spell(call))
         # A loop that tries a step again keeps its place, or a later attempt would try once more than this one did.
         this_call = spec.name, call.args, call.keywords
         index = run.position - is_same(this_call, run.failed_call)
@@ -94,19 +141,58 @@ def take_step(run: Run | None, spec: Spec, call: partial[Any]) -> Flow:
         if run.idle_step is not None:  # The run goes on from its result, which a later attempt must then get too.
             run.log(run.idle_step)
             run.idle_step = None
-        if known is not None and known.name != spec.name:
-            stop_for_good(run, f"An earlier attempt took the step {known.name!r} where this one takes {spec.name!r}.")
-        if known is not None and known.state == "finished":
-            return _recall(run, spec, known)
+        started = Step(index, spec.name, "started", function=function, arguments=arguments)
+        inside = run.open_step = _Inside(run, spec.name, (index,))
+        if known is not None and known.state != "undone":
+            _check_same_call(run, known, started)
+            if known.state == "finished":
+                return _recall(run, spec, known)
+            inside.began_with_named_keys = known.arguments is None and not run.cleared
         try:
-            return (yield from (_in_transaction if spec.transaction else _on_its_own)(run, spec, index, call))
+            return (yield from (_in_transaction if spec.transaction else _on_its_own)(inside, spec, started, call))
         except BaseException as error:  # A timeout of asyncio or gevent is no Exception.
             run.raised.setdefault(index, type(error))
             if spec.repeatable or spec.transaction or not run.is_started(index):
                 run.failed_call = this_call
             raise
     finally:
+        run.open_step = None
         run.turn.release()
+
+
+def _within(outer: _Inside, spec: Spec, call: partial[Any]) -> Flow:
+    """A step inside another has no checkpoint, but each call of it has a key of its own."""
+    # By its arguments and not by its place, since calls inside a step may run side by side.
+    this_call = (*outer.label, spec.name, spec.spell(call))
+    labels = ((*this_call, number) for number in itertools.count())
+    label = next(label for label in labels if label not in outer.inner_labels)
+    outer.inner_labels.add(label)
+    inside = _Inside(outer.run, spec.name, label, outer)
+    inside.began_with_named_keys = outer.began_with_named_keys
+    try:
+        with _entering(inside):
+            result = yield call
+    except BaseException:
+        outer.inner_labels.discard(label)  # A loop that tries it again must get the same key.
+        raise
+    outer.derived_inside |= inside.derived | inside.derived_inside
+    return result
+
+
+def _hash(run: Run, text: str | bytes) -> bytes:
+    return digest(run.root, text)[:_HASH_BYTES] if text else b""
+
+
+def _check_same_call(run: Run, known: Step, step: Step) -> None:
+    """Otherwise this call would get another's result, or its key at the other service."""
+    if known.name != step.name:
+        stop_for_good(run, f"An earlier attempt took the step {known.name!r} where this one takes {step.name!r}.")
+    if run.cleared and known.state != "finished":
+        return
+    if known.function and step.function and known.function != step.function:
+        stop_for_good(run, f"An earlier attempt took the step {step.name!r} with another function of that name.")
+    if known.arguments and step.arguments and known.arguments != step.arguments:
+        stop_for_good(run, f"An earlier attempt took the step {step.name!r} with other arguments.")
 
 
 def is_same(call: object, other: object) -> bool:
@@ -122,7 +208,7 @@ def _check_not_passed_over(run: Run, spec: Spec, index: int) -> None:
 
 
 def _check(run: Run, spec: Spec) -> None:
-    spec.codec.decode  # noqa: B018
+    spec.codec.classes  # noqa: B018
     if run.ended:
         problem: str | None = "its claim has ended. Call it before the view or the function returns"
     elif not run.terms.allows_steps:
@@ -138,6 +224,7 @@ def _check(run: Run, spec: Spec) -> None:
 
 def _recall(run: Run, spec: Spec, step: Step) -> Any:
     run.stepped = True
+    run.derived.update(step.derived)
     if (data := run.claim.place.ledger.unseal(step.result, step.encrypted, run.root, step.index)) is not None:
         run.result_bytes += len(data)
         with suppress(*UNFIT):
@@ -145,51 +232,58 @@ def _recall(run: Run, spec: Spec, step: Step) -> Any:
     stop_for_good(run, f"The step {spec.name!r} has run, but its result was not kept, or can't be read.")
 
 
-def _on_its_own(run: Run, spec: Spec, index: int, call: Callable[[], Any]) -> Flow:
+def _on_its_own(inside: _Inside, spec: Spec, started: Step, call: Callable[[], Any]) -> Flow:
+    run = inside.run
+    index = started.index
     _check_not_passed_over(run, spec, index)
     at_most_once = not spec.repeatable
     if at_most_once and run.is_started(index) and run.recovering and not run.cleared:
         stop_for_good(run, f"The step {spec.name!r} was cut off, and only RUN_AGAIN lets it run again.")
-    yield partial(begin_step, run, spec, index, at_most_once)
+    yield partial(begin_step, run, started, at_most_once)
     commits = run.work.commits
     try:
-        with _entering(run) as inside:
+        with _entering(inside):
             value = yield call
+        _require_begun(inside, spec, value)
     except Exception:
         if inside.disclaimed and run.work.commits == commits:
-            yield partial(end_step, run, Step(index, spec.name, "undone"), at_most_once)
+            yield partial(end_step, run, replace(started, state="undone"), at_most_once)
         raise
     try:
-        step, value = _finished(run, spec, index, value)
+        step, value = _finished(inside, spec, started, value)
     except ResultError:
         # It has run, and no later attempt can get past it.
         run.cut_off += 1
-        yield partial(end_step, run, Step(index, spec.name, "finished"), at_most_once)
+        yield partial(end_step, run, replace(started, state="finished"), at_most_once)
         raise
     if inside.disclaimed and run.work.commits == commits:
-        run.idle_step, step = step, Step(index, spec.name, "undone")
+        run.idle_step, step = step, replace(started, state="undone")
     yield partial(end_step, run, step, at_most_once)
     return value
 
 
-def _in_transaction(run: Run, spec: Spec, index: int, call: Callable[[], Any]) -> Flow:
+def _in_transaction(inside: _Inside, spec: Spec, started: Step, call: Callable[[], Any]) -> Flow:
+    run = inside.run
+    index = started.index
     store = run.claim.slot.store
     # A previous store can't join the commit, and so must take this for a step that runs at most once.
     at_most_once = any(claim.slot.store is not store for claim in run.claims)
-    yield partial(begin_step, run, spec, index, at_most_once)
+    yield partial(begin_step, run, started, at_most_once)
     commits = None
     try:
         # Not yielded: the session belongs to the thread on which the step runs.
-        with _entering(run), run.work.transaction(store) as (flush, commit):
+        with _entering(inside), run.work.transaction(store) as (flush, commit):
             commits, run.in_transaction = run.work.commits, True
-            step, value = _finished(run, spec, index, (yield call))
+            value = yield call
+            _require_begun(inside, spec, value)
+            step, value = _finished(inside, spec, started, value)
             _check_not_passed_over(run, spec, index)
             flush()
             commit_step(run, step, commit)
     except Exception:
         run.cut_off -= at_most_once
         if commits in (None, run.work.commits):
-            run.log(Step(index, spec.name, "undone"))
+            run.log(replace(started, state="undone"))
         else:  # It has committed on another connection, which no rollback takes back.
             run.cut_off += not spec.repeatable
         raise
@@ -200,28 +294,41 @@ def _in_transaction(run: Run, spec: Spec, index: int, call: Callable[[], Any]) -
     return value
 
 
-def _finished(run: Run, spec: Spec, index: int, value: object) -> tuple[Step, Any]:
+def _require_begun(inside: _Inside, spec: Spec, value: object) -> None:
+    if spec.codec.has_not_begun(value):
+        inside.release()
+        raise StepError(
+            f"The step {spec.name!r} did not start: a plain decorator hides that it is async."
+            " Put @step directly above the async def."
+        )
+
+
+def _finished(inside: _Inside, spec: Spec, started: Step, value: object) -> tuple[Step, Any]:
+    run = inside.run
     ledger = run.claim.place.ledger
     data, value = spec.codec.round_trip(value, run.terms.max_result_bytes - run.result_bytes)
     run.result_bytes += len(data)
-    return Step(index, spec.name, "finished", ledger.seal(data, run.root, index), ledger.encrypts), value
+    result = ledger.seal(data, run.root, started.index)
+    derived = tuple(inside.derived | inside.derived_inside)
+    return replace(started, state="finished", result=result, encrypted=ledger.encrypts, derived=derived), value
 
 
-def begin_step(run: Run, spec: Spec, index: int, at_most_once: bool) -> None:
+def begin_step(run: Run, started: Step, at_most_once: bool) -> None:
     run.cut_off += at_most_once
-    known = run.steps.get(index)
-    run.log(Step(index, spec.name, "started"))
+    known = run.steps.get(started.index)
+    run.log(started)
     try:
         run.save()
     except (ClaimLostError, StoreError) as error:
         run.cut_off -= at_most_once
-        run.log(known or Step(index, spec.name, "undone"))
+        run.log(known or replace(started, state="undone"))
         _halt(run, error)
 
 
 def end_step(run: Run, step: Step, at_most_once: bool) -> None:
     run.cut_off -= at_most_once
     run.stepped |= step.state == "finished"
+    run.derived.update(step.derived)
     run.log(step)
     with suppress(ClaimLostError, StoreError):  # The next checkpoint, or the ending, carries it.
         run.save()
@@ -237,6 +344,7 @@ def commit_step(run: Run, step: Step, commit: Callable[..., bool]) -> None:
     except (ClaimLostError, StoreError) as error:
         _halt(run, error)
     run.stepped = True
+    run.derived.update(step.derived)
     run.log(step)
 
 

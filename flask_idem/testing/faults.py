@@ -136,7 +136,7 @@ def _dying_at_view(app: Flask, when: str) -> Iterator[None]:
 @contextmanager
 def _dying_at_step(when: str, name: object) -> Iterator[None]:
     def dying(checkpoint: Callable[..., None]) -> Callable[..., None]:
-        def write(run: Run, step: steps.Spec | Step, *args: Any) -> None:
+        def write(run: Run, step: Step, *args: Any) -> None:
             if step.name != name or when == "after":
                 checkpoint(run, step, *args)
             if step.name == name:

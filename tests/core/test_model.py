@@ -232,7 +232,9 @@ class Promises:
     def enter_step(self, worker, dice):
         expected = worker.expected
         kind = self.kinds[expected.position]
-        spec = steps.Spec(f"step {expected.position}", kind == "repeatable", kind == "transaction", CODEC)
+        spec = steps.Spec(
+            f"step {expected.position}", kind == "repeatable", kind == "transaction", CODEC, "", lambda call: b""
+        )
         worker.flow = steps.take_step(worker.run, spec, OWN_FUNCTION)
         outcome = worker.outcome(worker.flow.send)
         if expected.position in expected.steps:

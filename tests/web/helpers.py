@@ -37,3 +37,12 @@ def fate(response):
 
 def twice(client, *args, **kwargs):
     return [fate(send(client, *args, **kwargs)) for _ in range(2)]
+
+
+def fail():
+    raise TimeoutError
+
+
+def once_then_fine(trouble=fail):
+    troubles = [trouble]
+    return lambda: troubles and troubles.pop()()

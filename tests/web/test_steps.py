@@ -12,61 +12,24 @@ from uuid import UUID, uuid4
 
 import pytest
 from cryptography.fernet import Fernet
-from flask import Flask, abort, copy_current_request_context
+from flask import abort, copy_current_request_context
 from freezegun import freeze_time
 
 from flask_idem import (
     RUN_AGAIN,
     ConfigurationError,
-    Idempotency,
     ResultError,
     StepError,
     current_claim,
-    idempotent,
-    signals,
     step,
 )
 from flask_idem.stores import MemoryStore
 from flask_idem.testing import crash, store_down
 from tests.support.processes import wait_until
 
-from .helpers import fate, send, twice
+from .helpers import fail, fate, once_then_fine, send, twice
 
 UNKNOWN = "outcome_unknown"
-
-
-def fail():
-    raise TimeoutError
-
-
-@pytest.fixture
-def shop():
-    """``shop(view)`` is an app with that view. ``shop.step("a")`` is a step that notes each time it runs."""
-
-    def build(view, store=None, **options):
-        app = Flask(__name__)
-        app.config.update(TESTING=True, PROPAGATE_EXCEPTIONS=build.propagate)
-        app.idem = Idempotency(app, **{"store": store or build.store, "resumable": True, **options})
-        app.add_url_rule("/", "view", idempotent(view), methods=["POST"])
-        app.note_id = signals.key_claimed.connect(lambda _, event: setattr(build, "id", event.id), app)
-        app.client = app.test_client()
-        return app
-
-    def new_step(name, then=lambda: None, **options):
-        def work():
-            build.ran.append(name)
-            then()
-            return f"{name}{len(build.ran)}"
-
-        return step(work, name=name, **options)
-
-    build.ran, build.step, build.store, build.propagate = [], new_step, MemoryStore(), False
-    return build
-
-
-def once_then_fine(trouble=fail):
-    troubles = [trouble]
-    return lambda: troubles and troubles.pop()()
 
 
 @pytest.mark.parametrize("when", ["before", "inside", "after"])
