@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import decimal
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone
 from enum import Enum
@@ -152,11 +153,12 @@ class Arguments:
         return given
 
     def _spelled(self, value: object, source: str) -> bytes:
+        is_strict = self._strict or source == "fingerprint="
         try:
-            return _encode(_plain(value, _refuse if self._strict else _class_name))
+            return _encode(_plain(value, _refuse if is_strict else _by_class))
         except (*UNFIT, ArithmeticError) as error:
-            if not self._strict:
-                return _encode(_class_name(value))
+            if not is_strict:
+                return _encode(_by_class(value))
             what = f"What its {source} returned" if source.endswith("=") else f"Its argument {source!r}"
             fix = "Have key= and fingerprint= pick values that can, such as ids"
             raise self._refusal(f"{what} can't be compared: {error}. {fix}") from error
@@ -203,6 +205,12 @@ def _plain(value: Any, other: Callable[[Any], Any]) -> Any:
         return str.__str__(value) if isinstance(value, str) else str(value)
     if isinstance(value, (bytes, bytearray)):
         return value
+    if isinstance(value, Sequence):  # Such as a row of a query.
+        return _plain(list(value), other)
+    if isinstance(value, Mapping):
+        return _plain(dict(value), other)
+    if other is _by_class and _primary_key(value):
+        return other(value)
     kind: Any = type(value)
     # With the class, since Created(7) is not Deleted(7).
     if (fields := fields_of(kind)) is not None:
@@ -216,8 +224,15 @@ def _refuse(value: object) -> NoReturn:
     raise TypeError(f"it is or holds an object of the class {type(value).__name__}")
 
 
-def _class_name(value: object) -> object:
-    return {"class": type(value).__name__}
+def _by_class(value: object) -> object:
+    return {"class": type(value).__name__, "id": _primary_key(value)}
+
+
+def _primary_key(value: object) -> str | None:
+    """Of an SQLAlchemy model's row. Its other columns may have changed by the next attempt."""
+    sqlalchemy = sys.modules.get("sqlalchemy")
+    state = sqlalchemy and sqlalchemy.inspect(value, raiseerr=False)
+    return repr(state.identity) if state is not None and getattr(state, "is_instance", False) else None
 
 
 def _in_a_model(other: Callable[[Any], Any], value: Any) -> Any:
@@ -226,7 +241,7 @@ def _in_a_model(other: Callable[[Any], Any], value: Any) -> Any:
 
     if hasattr(value, "get_secret_value"):
         return _plain(value.get_secret_value(), other)
-    return to_jsonable_python(value, fallback=other)
+    return other(value) if isinstance(value, Iterator) else to_jsonable_python(value, fallback=other)
 
 
 def _member(name: object, other: Callable[[Any], Any]) -> str:

@@ -1,11 +1,12 @@
 """A result comes back as it was, or the call fails loudly."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from enum import Enum, IntEnum
-from typing import Annotated, Any, Literal, NamedTuple, NewType, Optional, TypedDict
+from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, Optional, TypedDict, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -18,6 +19,7 @@ from markupsafe import Markup
 from flask_idem import Idempotency, ResultError
 
 MARCH = datetime(2027, 3, 1, 0, 30, tzinfo=timezone(timedelta(hours=9)))
+T = TypeVar("T")
 Cents = NewType("Cents", int)
 
 
@@ -89,6 +91,19 @@ class Folder(pydantic.BaseModel):
     receipt: Receipt
 
 
+class Page(pydantic.BaseModel, Generic[T]):
+    item: T = pydantic.Field(validation_alias="in", serialization_alias="out")
+
+
+class Login(pydantic.BaseModel):
+    password: pydantic.SecretStr
+
+
+class Patch(msgspec.Struct):
+    at: datetime
+    count: int | msgspec.UnsetType = msgspec.UNSET
+
+
 class Column(str):
     pass
 
@@ -140,6 +155,10 @@ def once():
         (tuple[Cents, Literal["a"], Annotated[datetime, "when"]], (1, "a", MARCH)),
         (Receipt, Receipt(ID=UUID(int=8))),
         (Receipt, Invoice()),
+        (Page[int], Page(**{"in": 1})),
+        (Patch, Patch(MARCH)),
+        (Patch, Patch(MARCH.replace(tzinfo=None))),
+        (Iterable[int], [1]),
         (list[Receipt | Outcome], [Outcome(1), Folder(receipt=Receipt()).receipt]),
     ],
     ids=repr,
@@ -177,6 +196,7 @@ def test_what_the_annotation_leaves_open_is_plain_data(once, annotation, value, 
         (dict[str, int], defaultdict(int)),
         (date, MARCH.replace(tzinfo=None)),
         (Outcome | Refund, Charge(1)),
+        (Any, Login(password="secret")),
         (Folder, Folder(receipt=Invoice())),
     ],
 )
@@ -185,7 +205,7 @@ def test_a_result_that_would_change_fails_loudly(once, annotation, value):
         once(annotation, value)(1)
 
 
-@pytest.mark.parametrize("annotation", [Row, list[Row], Row | None, "Missing"])
+@pytest.mark.parametrize("annotation", [Row, list[Row], Row | None, Login, "Missing"])
 def test_an_annotation_that_cannot_work_is_an_error_before_anything_runs(once, annotation):
     with pytest.raises(ResultError, match="return annotation"):
         once(annotation, None)(1)

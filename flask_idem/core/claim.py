@@ -259,8 +259,8 @@ class Claim:
             if landed:
                 self._report(outcome)
             else:
-                slot.observer.store_failed("replace", StoreError("The store did not confirm the response."))
                 self._write_later(write, len(value))
+                slot.observer.store_failed("replace", StoreError("The store did not confirm the response."))
 
         may_defer = self.defers and not self.lost and time.monotonic() < self._won_at + _QUICK_SECONDS
         try:

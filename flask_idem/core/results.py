@@ -37,7 +37,7 @@ class Codec:
         """Ask for them before the function runs: this raises where the annotation is no type that can be stored."""
         try:
             return classes_in(self._annotation(with_constraints=False))
-        except (NameError, TypeError) as error:
+        except (NameError, TypeError, RuntimeError) as error:
             raise ResultError(f"The return annotation of {self._what} can't be used: {error}") from error
 
     def _annotation(self, *, with_constraints: bool) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -48,16 +47,14 @@ class _Inside(Callee):
     #: Version 0.2.0 began this step, and it had no keys without a name.
     began_with_named_keys = False
 
-    def __init__(self, run: Run, name: str, label: tuple[object, ...], outer: _Inside | None = None) -> None:
+    def __init__(self, run: Run, name: str, index: int, outer: _Inside | None = None) -> None:
         self.run = run
         self.name = name
-        #: What this call's own key is derived from.
-        self.label = label
+        self.index = index
         self.outer = outer
         #: Hashes of the names that this call has given to ``derive_key``, and those that its finished inner steps have.
         self.derived: set[bytes] = set()
         self.derived_inside: set[bytes] = set()
-        self.inner_labels: set[tuple[object, ...]] = set()
         self._was_kept = run.kept
 
     def release(self) -> None:
@@ -90,17 +87,35 @@ def key_for(run: Run, name: str | None) -> str:
     if inside is None:
         return derive_key(run.root, name)
     if name is None:
-        if inside.began_with_named_keys:
-            stop_for_good(run, f"The step {inside.name!r} was cut off before its derive_key() lost its name.")
-        return derive_key(run.root, inside.label)
+        return _own_key(inside)
     mark = digest(inside.name, name)[:_HASH_BYTES]
     if inside.has_spent(mark):
         raise StepError(
             f"An earlier call of the step {inside.name!r} has used derive_key({name!r}), so the other service would"
-            " take this call for a retry. Leave the name out, or derive the key in the view and pass it in."
+            " take this call for a retry. Leave the name out, or derive the key in the view and pass it in,"
+            " with a name for each call: derive_key(f'pay-{id}')."
         )
     inside.derived.add(mark)
     return derive_key(run.root, name)
+
+
+def _own_key(inside: _Inside) -> str:
+    run = inside.run
+    if inside.outer is not None:
+        raise StepError(
+            f"The step {inside.name!r} is inside another, so it has no checkpoint and no key of its own. Call it from"
+            " the view, or give derive_key() a name for each call."
+        )
+    if inside.began_with_named_keys:
+        stop_for_good(run, f"The step {inside.name!r} was cut off before its derive_key() lost its name.")
+    this = run.steps[inside.index]
+    failed = [run.steps[index] for index in run.raised if index != inside.index and run.is_started(index)]
+    if any(step.name == this.name and step.arguments == this.arguments for step in failed):
+        raise StepError(
+            f"An earlier call of the step {inside.name!r} failed, and this one may or may not be the same again. Try"
+            " a step again at once, and with the very same arguments."
+        )
+    return derive_key(run.root, (inside.index,))
 
 
 def refuse_stray(spec: Spec) -> None:
@@ -142,7 +157,7 @@ def take_step(run: Run | None, spec: Spec, call: partial[Any]) -> Flow:
             run.log(run.idle_step)
             run.idle_step = None
         started = Step(index, spec.name, "started", function=function, arguments=arguments)
-        inside = run.open_step = _Inside(run, spec.name, (index,))
+        inside = run.open_step = _Inside(run, spec.name, index)
         if known is not None and known.state != "undone":
             _check_same_call(run, known, started)
             if known.state == "finished":
@@ -161,20 +176,10 @@ def take_step(run: Run | None, spec: Spec, call: partial[Any]) -> Flow:
 
 
 def _within(outer: _Inside, spec: Spec, call: partial[Any]) -> Flow:
-    """A step inside another has no checkpoint, but each call of it has a key of its own."""
-    # By its arguments and not by its place, since calls inside a step may run side by side.
-    this_call = (*outer.label, spec.name, spec.spell(call))
-    labels = ((*this_call, number) for number in itertools.count())
-    label = next(label for label in labels if label not in outer.inner_labels)
-    outer.inner_labels.add(label)
-    inside = _Inside(outer.run, spec.name, label, outer)
-    inside.began_with_named_keys = outer.began_with_named_keys
-    try:
-        with _entering(inside):
-            result = yield call
-    except BaseException:
-        outer.inner_labels.discard(label)  # A loop that tries it again must get the same key.
-        raise
+    """A step inside another has no checkpoint. Its ``release()`` speaks of itself, not of the step around it."""
+    inside = _Inside(outer.run, spec.name, outer.index, outer)
+    with _entering(inside):
+        result = yield call
     outer.derived_inside |= inside.derived | inside.derived_inside
     return result
 

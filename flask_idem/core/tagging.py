@@ -8,7 +8,7 @@ make us import or call anything else.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timezone
 from enum import Enum
 from functools import lru_cache
@@ -53,17 +53,26 @@ def _parts_of(hint: Any) -> list[Any]:
         return [alias, *parts]
     if kind in (Any, object) or not isinstance(kind, type):
         return parts or [Any]
-    if is_model(kind) or kind.__name__ in ("Union", "UnionType"):
+    if kind.__name__ in ("Union", "UnionType", "UnsetType"):
         return parts
+    if is_model(kind):
+        return _parts_of_model(kind)
     if (fields := fields_of(kind)) is not None or hasattr(kind, "__required_keys__"):
         hints = get_type_hints(kind)
         return [*parts, *(hints.get(name, Any) for name in fields or hints)]
     is_unknown = isinstance(msgspec.inspect.type_info(kind), msgspec.inspect.CustomType)
-    if is_unknown and all(fields_of(each) is None for each in _family_of(kind)):
+    if is_unknown and not issubclass(tuple, kind) and all(fields_of(each) is None for each in _family_of(kind)):
         raise TypeError(f"a {kind.__name__} can't be stored. Return an id, a dataclass or plain data")
-    if issubclass(kind, Collection) and not issubclass(kind, (str, bytes, bytearray, Enum)):
+    if issubclass(kind, Iterable) and not issubclass(kind, (str, bytes, bytearray, Enum)):
         return parts or [Any]
     return parts
+
+
+def _parts_of_model(model: Any) -> list[Any]:
+    if "'writeOnly': True" in str(model.model_json_schema()):
+        raise TypeError(f"{model.__name__} has a secret field, which Pydantic does not write out")
+    # Under the annotation Page[int], a function usually returns Page(...).
+    return [model.__pydantic_generic_metadata__["origin"] or model]
 
 
 def _family_of(kind: Any) -> Iterator[Any]:
@@ -92,6 +101,8 @@ class Tagger:
         kind: Any = type(value)
         if kind in _PRIMITIVES:
             return value
+        if value is msgspec.UNSET:
+            return ["unset", None]
         if kind is list:
             return ["list", [self.tag(item, classes) for item in value]]
         if kind is dict:
@@ -139,15 +150,20 @@ class Tagger:
             return self.tag({name: getattr(value, name) for name in fields}, classes)
         if is_model(kind):
             self.is_needed = True
+            classes_in(kind)  # Raises for a secret field.
             value = value.model_dump(mode="json")
         return ["plain", encode(value)]
 
 
 def _dump_model(model: Any) -> str:
-    text: str = model.model_dump_json(by_alias=True, round_trip=True)
-    if type(model).model_validate_json(text) != model:
+    text: str = model.model_dump_json(by_alias=False, round_trip=True)
+    if _load_model(type(model), text) != model:
         raise ValueError(f"Pydantic does not read this {type(model).__name__} back from its JSON as it was")
     return text
+
+
+def _load_model(kind: Any, text: str) -> Any:
+    return kind.model_validate_json(text, by_alias=False, by_name=True)
 
 
 def untag(tree: Any, classes: Classes) -> Any:
@@ -158,6 +174,8 @@ def untag(tree: Any, classes: Classes) -> Any:
         return [untag(item, classes) for item in content]
     if name == "dict":
         return {untag(key, classes): untag(item, classes) for key, item in content}
+    if name == "unset":
+        return msgspec.UNSET
     if name == "plain":
         return decode(content)
     if name == "zoned":
@@ -167,7 +185,7 @@ def untag(tree: Any, classes: Classes) -> Any:
     if fields_of(kind) is not None:
         return _build(kind, {field: untag(item, classes | classes_in(kind)) for field, item in content.items()})
     if is_model(kind):
-        return kind.model_validate_json(content)
+        return _load_model(kind, content)
     if kind in _COLLECTIONS:
         return kind(untag(item, classes) for item in content)
     return decode(content, type=kind)
@@ -180,6 +198,6 @@ def _build(kind: Any, fields: dict[str, Any]) -> Any:
     instance = object.__new__(kind)
     for name, value in fields.items():
         object.__setattr__(instance, name, value)
-    if hasattr(instance, "__post_init__"):
-        instance.__post_init__()
+    if hook := getattr(instance, "__post_init__", None) or getattr(instance, "__attrs_post_init__", None):
+        hook()
     return instance

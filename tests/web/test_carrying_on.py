@@ -19,10 +19,8 @@ from flask_idem.testing import store_down
 from tests.support.servers import RedisServer
 from tests.support.topologies import admin
 
-from .helpers import UUID_KEY, fate, send, twice
-from .test_steps import UNKNOWN, fail, once_then_fine, shop
-
-__all__ = ["shop"]
+from .helpers import UUID_KEY, fail, fate, once_then_fine, send, twice
+from .test_steps import UNKNOWN
 
 
 def trying_again(view):

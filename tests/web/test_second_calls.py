@@ -10,10 +10,8 @@ from flask import Flask
 
 from flask_idem import Idempotency, IdempotencyError, current_claim, step
 
-from .helpers import send, twice
-from .test_steps import UNKNOWN, once_then_fine, shop
-
-__all__ = ["shop"]
+from .helpers import once_then_fine, send, twice
+from .test_steps import UNKNOWN
 
 PAYERS = set()
 

@@ -2,14 +2,17 @@
 
 import asyncio
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import wraps
 from uuid import uuid4
 
 import pydantic
 import pytest
+import sqlalchemy as sa
 from flask import copy_current_request_context
 from freezegun import freeze_time
+from sqlalchemy import orm
 
 from flask_idem import ConfigurationError, StepError, current_claim, step
 from flask_idem.testing import crash
@@ -35,8 +38,7 @@ def provider():
     return Provider()
 
 
-@pytest.mark.parametrize("nested", [False, True])
-def test_each_call_in_a_loop_has_its_own_key_on_every_attempt(shop, provider, nested):
+def test_each_call_in_a_loop_has_its_own_key_on_every_attempt(shop, provider):
     trouble = once_then_fine()
 
     @step(repeatable=True)
@@ -48,14 +50,12 @@ def test_each_call_in_a_loop_has_its_own_key_on_every_attempt(shop, provider, ne
     def charge_all():
         return [charge(item) for item in ("tea", "tea", "cocoa", "tea")]
 
-    app = shop(step(charge_all, repeatable=True) if nested else charge_all)
+    app = shop(charge_all)
     assert (twice(app.client), provider.paid) == ([500, 200], ["tea", "tea", "cocoa", "tea"])
-    if not nested:
-        assert [each.derived_key for each in app.idem.key(shop.id).steps] == list(provider)
+    assert [each.derived_key for each in app.idem.key(shop.id).steps] == list(provider)
 
 
-@pytest.mark.parametrize("nested", [False, True])
-def test_a_loop_that_tries_a_step_again_keeps_its_key(shop, provider, nested):
+def test_a_loop_that_tries_a_step_again_keeps_its_key(shop, provider):
     trouble = once_then_fine()
     charge = step(lambda: [provider.pay("tea", current_claim.derive_key()), trouble()], name="charge", repeatable=True)
 
@@ -64,7 +64,69 @@ def test_a_loop_that_tries_a_step_again_keeps_its_key(shop, provider, nested):
             charge()
         return charge()
 
-    assert (fate(send(shop(step(persist) if nested else persist).client)), provider.paid) == (200, ["tea"])
+    assert (fate(send(shop(persist).client)), provider.paid) == (200, ["tea"])
+
+
+@pytest.mark.parametrize("doubt", ["a fresh client", "inside another step"])
+def test_a_call_that_may_be_a_repeat_gets_no_new_key(shop, provider, doubt):
+    trouble = once_then_fine()
+
+    @step(repeatable=True)
+    def charge(client):
+        provider.pay("tea", current_claim.derive_key())
+        trouble()
+
+    def persist():
+        with suppress(TimeoutError):
+            charge(Row())
+        return charge(Row())
+
+    shop.propagate = True
+    with pytest.raises(StepError, match=r"the step 'charge'|The step 'charge'"):
+        send(shop(persist if doubt == "a fresh client" else step(persist)).client)
+    assert len(provider) == (doubt == "a fresh client")
+
+
+@pytest.mark.parametrize("query", ["models", "columns"])
+@pytest.mark.parametrize(("order", "retry"), [(1, 200), (-1, UNKNOWN)])
+def test_rows_count_by_their_keys_and_not_by_what_a_step_changed(shop, query, order, retry):
+    class Base(orm.MappedAsDataclass, orm.DeclarativeBase):
+        pass
+
+    class Person(Base):
+        __tablename__ = "people"
+        name: orm.Mapped[str] = orm.mapped_column(primary_key=True)
+        paid: orm.Mapped[bool] = False
+
+    @step
+    def pay(person):
+        shop.ran.append(person.name)
+        db.get(Person, person.name).paid = True
+
+    def view():
+        rows = db.scalars(sa.select(Person)) if query == "models" else db.execute(sa.select(Person.name))
+        return [(pay(person), trouble()) for person in rows.all()[:: orders.pop()]]
+
+    orders, trouble = [order, 1], once_then_fine()
+    with orm.Session(sa.create_engine("sqlite://")) as db:
+        Base.metadata.create_all(db.get_bind())
+        db.add_all([Person("ann"), Person("bob")])
+        assert twice(shop(view).client) == [500, retry]
+    assert shop.ran == (["ann", "bob"] if retry == 200 else ["ann"])
+
+
+def test_what_a_fingerprint_function_returns_must_be_comparable(shop):
+    shop.propagate = True
+    with pytest.raises(ConfigurationError, match="can't be compared"):
+        send(shop(lambda: step(lambda row: shop.ran.append(1), fingerprint=lambda row: row)(Row())).client)
+    assert shop.ran == []
+
+
+def test_comparing_does_not_use_up_an_iterable(shop):
+    class Batch(pydantic.BaseModel):
+        names: Iterable[str]
+
+    assert send(shop(lambda: step(lambda batch: list(batch.names))(Batch(names=["ann"]))).client).json == ["ann"]
 
 
 def test_a_thread_in_a_step_gets_that_calls_key(shop, provider):
