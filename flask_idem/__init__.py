@@ -6,10 +6,10 @@ from .core.steps import StepError
 from .current import RUN_AGAIN, current_claim, is_replay
 from .errors import ConfigurationError, IdempotencyError, KeyStateError
 from .extension import Idempotency
-from .operations import KeyRecord, StepRecord
-from .steps import step
-from .web.declare import Blueprint, IdempotentMixin, exempt, idempotent, webhook
-from .web.keys import from_form, from_header, from_json, from_route
+from .functions.operations import KeyRecord, StepRecord
+from .functions.steps import step
+from .web.declaring.declare import Blueprint, IdempotentMixin, exempt, idempotent, webhook
+from .web.request.keys import from_form, from_header, from_json, from_route
 
 __all__ = [
     "RUN_AGAIN",

@@ -19,7 +19,7 @@ from flask import Flask, current_app, has_app_context, request, request_started
 
 from .errors import ConfigurationError
 from .runtime import Runtime
-from .web.marks import UNSAFE_METHODS, Cover
+from .web.declaring.marks import UNSAFE_METHODS, Cover
 
 # From the method of Apps, past that of Idempotency, to the app's own code.
 _CALLER = 2

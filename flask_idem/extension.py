@@ -12,15 +12,15 @@ from .apps import Apps
 from .cli import idem_command
 from .core.flows import around
 from .errors import ConfigurationError
-from .functions import Once
+from .functions.once import Once
+from .functions.operations import KeyRecord, Operations
 from .layers import around_innermost
-from .operations import KeyRecord, Operations
 from .options import parse_options, without_app_wide
 from .runtime import runtime_of
-from .web.declare import declaration_of
+from .web.declaring.declare import declaration_of
+from .web.declaring.marks import Cover
 from .web.forms import idempotency_field
 from .web.hooks import wrap_dispatch
-from .web.marks import Cover
 from .web.middleware import wrap_wsgi
 from .web.script import add_script
 

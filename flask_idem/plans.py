@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .core.claim import Claim
 from .core.contention import contend
 from .core.endings import Fate, Terms
-from .core.ledger import Ledger
+from .core.keyspace import Keyspace
 from .core.places import Place, Verdict
 from .core.record import Record
 from .errors import IdempotencyError
@@ -40,7 +40,7 @@ _REFUSALS = {
 class Naming(NamedTuple):
     """The settings from which a stored name comes."""
 
-    ledger: Ledger
+    keyspace: Keyspace
     namespace: str | None
     scope: Callable[[], object] | None
     scope_by: tuple[str, ...]
@@ -68,10 +68,10 @@ class Plan:
     key_variables: tuple[str, ...]
 
     def claims(self, places: list[Place], record: Record, reporter: Reporter, work: Work) -> list[Claim]:
-        if len(places) > 1 and (places[0].ledger.store, places[0].name) == (places[1].ledger.store, places[1].name):
+        if len(places) > 1 and (places[0].keyspace.store, places[0].name) == (places[1].keyspace.store, places[1].name):
             del places[0]
         if self.policy.transaction:
-            work.join(places[-1].ledger.store, self.on_obstacle)
+            work.join(places[-1].keyspace.store, self.on_obstacle)
         reporter.id = places[-1].name
         return [Claim(place, record, self.terms, reporter, work) for place in places]
 

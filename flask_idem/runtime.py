@@ -9,15 +9,15 @@ from typing import Any
 
 from flask import Flask
 
-from .core.ledger import Ledger
+from .core.keyspace import Keyspace
 from .core.outages import summarise
 from .errors import ConfigurationError
 from .plans import Plan
 from .settings import Settings, StoreCache
 from .stores.base import Store
-from .web.coverage import Coverage, Route
-from .web.logins import Logins
-from .web.marks import Cover
+from .web.callers.logins import Logins
+from .web.declaring.coverage import Coverage, Route
+from .web.declaring.marks import Cover
 from .web.site import Site
 
 logger = logging.getLogger("flask_idem")
@@ -55,8 +55,8 @@ class Runtime(Site):
         return self._settings
 
     @property
-    def ledger(self) -> Ledger:
-        return self.settings.ledger
+    def keyspace(self) -> Keyspace:
+        return self.settings.keyspace
 
     def resolve(self, *, warn: bool = True) -> Coverage:
         with self._lock:
@@ -109,7 +109,7 @@ class Runtime(Site):
             )
 
     def _warn_of_stores(self) -> None:
-        stores = list(dict.fromkeys(ledger.store for ledger in (self.ledger, *self.settings.ledgers.values())))
+        stores = list(dict.fromkeys(keyspace.store for keyspace in (self.keyspace, *self.settings.keyspaces.values())))
         is_unset = self.settings.store_is_unset
         if self._stores_checked == stores or (is_unset and self.app.testing):
             return

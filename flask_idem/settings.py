@@ -11,7 +11,7 @@ from typing import Any
 from flask import Flask
 from werkzeug.urls import iri_to_uri
 
-from .core.ledger import Cipher, Ledger
+from .core.keyspace import Cipher, Keyspace
 from .errors import ConfigurationError
 from .options import APP_WIDE, OPTIONS, Layer, Policy, parse_options, without_app_wide
 from .plans import Naming, Plan, terms_of
@@ -100,17 +100,17 @@ class Settings:
         self._secret = secret if isinstance(secret, bytes) else str(secret).encode()
         self._cipher = None if keys is None else _cipher(keys)
         #: The present one first, then those that previous= names.
-        self.ledgers: dict[tuple[Store, str], Ledger] = {}
+        self.keyspaces: dict[tuple[Store, str], Keyspace] = {}
         self._previous: dict[int, _Previous] = {}
 
     @cached_property
-    def ledger(self) -> Ledger:
-        return self._ledger(self._store, self._prefix)
+    def keyspace(self) -> Keyspace:
+        return self._keyspace(self._store, self._prefix)
 
-    def _ledger(self, store: Store, prefix: str) -> Ledger:
-        if (store, prefix) not in self.ledgers:
-            self.ledgers[store, prefix] = Ledger(self._stores.bind(store), prefix, self._secret, self._cipher)
-        return self.ledgers[store, prefix]
+    def _keyspace(self, store: Store, prefix: str) -> Keyspace:
+        if (store, prefix) not in self.keyspaces:
+            self.keyspaces[store, prefix] = Keyspace(self._stores.bind(store), prefix, self._secret, self._cipher)
+        return self.keyspaces[store, prefix]
 
     def layers_for_functions(self) -> list[Layer]:
         """Without ``transaction``: a function shares its caller's session, so it has to ask for one itself."""
@@ -165,7 +165,7 @@ class Settings:
 
     def _naming(self, policy: Policy, old: Mapping[str, Any]) -> Naming:
         store, prefix, *rest = self._renaming(policy, old)
-        return Naming(self._ledger(store, prefix), *rest)
+        return Naming(self._keyspace(store, prefix), *rest)
 
     def check_previous(self, only: Mapping[str, Any] | None = None) -> None:
         """Once the plans are made."""
@@ -181,7 +181,7 @@ class Settings:
         if options.get("resumable") and origins["transaction"] in _APP_LEVEL:
             return False
         with self._app.app_context():
-            problem = transaction_obstacle(self.ledger.store)
+            problem = transaction_obstacle(self.keyspace.store)
         if options.get("resumable"):
             problem = "also resumable=True, where it is the steps that have transactions"
         if problem:

@@ -15,7 +15,7 @@ from markupsafe import Markup
 from werkzeug.datastructures import MultiDict
 
 from flask_idem import ConfigurationError, Idempotency, IdempotencyError, current_claim
-from flask_idem.core.ledger import Ledger
+from flask_idem.core.keyspace import Keyspace
 from flask_idem.stores import MemoryStore
 
 NOON, ID = datetime(2030, 1, 2, 12, tzinfo=timezone.utc), UUID(int=7)
@@ -186,14 +186,14 @@ def test_stored_names_never_change(idem):
     value = {"é": [1, 2.5, True, None, NOON, ID, {2, 1}, b"a", Created(1), timedelta(1), Decimal("1e500")]}
     idem.once("all")(lambda value: None)(value)
     idem.once("chosen", key=lambda value: ("a", 7))(lambda value: None)(value)
-    ledger = Ledger(MemoryStore())
+    keyspace = Keyspace(MemoryStore())
     spelled = (
         '{"value":{"é":[1,2.5,true,null,"2030-01-02T12:00:00+00:00","00000000-0000-0000-0000-000000000007",[1,2],'
         '"YQ==",{"Created":{"id":1}},"1 day, 0:00:00",1E+500]}}'
     )
     assert {key.path: key.id for key in idem.keys("done")} == {
-        "all": ledger.name("once", None, "all", spelled.encode()),
-        "chosen": ledger.name("once", None, "chosen", b'["a","7"]'),
+        "all": keyspace.name("once", None, "all", spelled.encode()),
+        "chosen": keyspace.name("once", None, "chosen", b'["a","7"]'),
     }
 
 

@@ -12,8 +12,8 @@ import click
 from flask.cli import with_appcontext
 
 from ..core.results import ResultError
-from ..functions import METHOD
-from ..operations import MISSING, STATES, KeyRecord, Operations
+from ..functions.once import METHOD
+from ..functions.operations import MISSING, STATES, KeyRecord, Operations
 from .access import resolved
 from .output import Row, json_option, print_array, print_record, print_table
 

@@ -11,7 +11,7 @@ import click
 from flask.cli import with_appcontext
 
 from ..options import KeySource
-from ..web.coverage import Route
+from ..web.declaring.coverage import Route
 from .access import resolved
 from .output import Row, json_option, print_table
 

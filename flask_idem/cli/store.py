@@ -9,10 +9,10 @@ from collections.abc import Callable
 import click
 from flask.cli import with_appcontext
 
-from ..core.ledger import Ledger
+from ..core.keyspace import Keyspace
 from ..core.outages import summarise
 from ..core.sweeper import BATCH
-from ..operations import can_list
+from ..functions.operations import can_list
 from ..plans import UNSET_STORE
 from ..stores.base import Finding
 from ..stores.summary import TOKEN_BYTES
@@ -29,15 +29,15 @@ _PROBE_SECONDS = 60
 def check_command(as_json: bool) -> None:
     """Do with a probe key all that a request does, and fail on any unsafe setting."""
     with resolved() as runtime:
-        present = runtime.ledger
-        ledgers = {id(ledger.store): ledger for ledger in [*runtime.settings.ledgers.values(), present]}
+        present = runtime.keyspace
+        keyspaces = {id(keyspace.store): keyspace for keyspace in [*runtime.settings.keyspaces.values(), present]}
     findings = [Finding(UNSET_STORE)] if runtime.settings.store_is_unset and not runtime.app.testing else []
     reachable = True
-    for ledger in ledgers.values():
-        reached, found = _examine(ledger)
+    for keyspace in keyspaces.values():
+        reached, found = _examine(keyspace)
         reachable &= reached
-        which = "" if ledger.store is present.store else "The previous store: "
-        if reached and which and can_list(ledger.store) and not _has_keys(ledger):
+        which = "" if keyspace.store is present.store else "The previous store: "
+        if reached and which and can_list(keyspace.store) and not _has_keys(keyspace):
             found.append(Finding("It has no keys. If it should have, its URL is wrong.", is_problem=False))
         findings += [finding._replace(message=which + finding.message) for finding in found]
     if reachable and any(route.policy and route.policy.transaction for route in runtime.coverage.routes.values()):
@@ -60,17 +60,17 @@ def check_command(as_json: bool) -> None:
         raise SystemExit(1)
 
 
-def _has_keys(ledger: Ledger) -> bool:
+def _has_keys(keyspace: Keyspace) -> bool:
     try:
-        return any(ledger.store.scan(ledger.prefix))
+        return any(keyspace.store.scan(keyspace.prefix))
     except Exception:  # Its user may not list them.
         return True
 
 
-def _examine(ledger: Ledger) -> tuple[bool, list[Finding]]:
-    failure = _probe(ledger)
+def _examine(keyspace: Keyspace) -> tuple[bool, list[Finding]]:
+    failure = _probe(keyspace)
     try:
-        findings = ledger.store.check()
+        findings = keyspace.store.check()
     except Exception as error:
         if failure:
             return False, [Finding(f"The store can't be reached: {summarise(error)}")]
@@ -78,8 +78,8 @@ def _examine(ledger: Ledger) -> tuple[bool, list[Finding]]:
     return True, [*findings, *([Finding(failure)] if failure else [])]
 
 
-def _probe(ledger: Ledger) -> str | None:
-    store, name = ledger.store, ledger.annex_name("probe", os.urandom(16))
+def _probe(keyspace: Keyspace) -> str | None:
+    store, name = keyspace.store, keyspace.annex_name("probe", os.urandom(16))
     claimed, renewed, finished = (os.urandom(TOKEN_BYTES) for _ in range(3))
     steps: dict[str, Callable[[], bool]] = {
         "claim": lambda: store.insert(name, claimed, _PROBE_SECONDS) is None,
@@ -103,5 +103,5 @@ def _probe(ledger: Ledger) -> str | None:
 def purge_command(as_json: bool) -> None:
     """Remove expired records now. Live keys are never touched."""
     with resolved() as runtime:
-        count = sum(iter(lambda: runtime.ledger.store.purge(BATCH), 0))
+        count = sum(iter(lambda: runtime.keyspace.store.purge(BATCH), 0))
     click.echo(json.dumps({"purged": count}) if as_json else f"Removed {count} expired records.")

@@ -15,10 +15,10 @@ from typing import NamedTuple
 import msgspec
 from flask import Flask
 
-from ..core.ledger import Ledger
+from ..core.keyspace import Keyspace
 from ..core.outages import summarise
 from ..core.slot import annex, data_of
-from ..operations import Operations, can_list
+from ..functions.operations import Operations, can_list
 from ..runtime import Runtime, runtime_of
 from ..stores.summary import TOKEN_BYTES
 
@@ -52,14 +52,14 @@ def count_unknown(app: Flask) -> Count | None:
     """The latest count. ``None`` before the first, and where the store is down or can't list its keys."""
     try:
         runtime = runtime_of(app)
-        return _latest(runtime, runtime.ledger) if can_list(runtime.ledger.store) else None
+        return _latest(runtime, runtime.keyspace) if can_list(runtime.keyspace.store) else None
     except Exception as error:
         _report(error)
         return None
 
 
-def _latest(runtime: Runtime, ledger: Ledger) -> Count | None:
-    store, name = ledger.store, ledger.annex_name("census")
+def _latest(runtime: Runtime, keyspace: Keyspace) -> Count | None:
+    store, name = keyspace.store, keyspace.annex_name("census")
     entry = store.read(name)
     last: Count | None = entry and _decode(data_of(entry.value))
     if entry and entry.time_left > _KEPT_SECONDS:

@@ -13,7 +13,7 @@ from ..errors import PROBLEM_JSON, REASONS, RETRYABLE
 from ..options import Policy
 from ..runtime import runtime_of
 from ..stores.extras import needs_extra
-from ..web.keys import FORM_TYPES, places_of
+from ..web.request.keys import FORM_TYPES, places_of
 from ..web.responses import REPLAYED
 
 with needs_extra("openapi"):

@@ -47,7 +47,7 @@ class Claim:
     def __init__(self, place: Place, record: Record, terms: Terms, observer: Observer, work: Work) -> None:
         self.place = place
         self._keeper = keeper = current_keeper()
-        self.slot = Slot(place.ledger, work.store_for(place.ledger.store), place.name, observer, keeper.new_owner())
+        self.slot = Slot(place.keyspace, work.store_for(place.keyspace.store), place.name, observer, keeper.new_owner())
         self._terms = terms
         self._work = work
         self._life = life = terms.ttl if terms.ttl > terms.lease else terms.lease
@@ -234,15 +234,18 @@ class Claim:
 
     def complete(self, answer: Answer) -> None:
         """End with an answer for retries, and start the ``ttl`` again."""
-        slot, ledger, name = self.slot, self.place.ledger, self.place.name
+        slot, keyspace, name = self.slot, self.place.keyspace, self.place.name
         self.stop()
         record = replace(self.record, state="done", status=answer.status, lapses_at=math.inf, failure=None)
         record.proofs, record.correctable = self.place.credentials.proofs(), answer.correctable
         if record.steps:
             record.steps = tuple(replace(step, result=None) for step in record.steps)
         if answer.response is not None and record.proofs:
-            record.response, record.encrypted = ledger.seal(answer.response, name, record.fingerprint), ledger.encrypts
-            if answer.postscript and (postscript := ledger.seal(answer.postscript, name)):
+            record.response, record.encrypted = (
+                keyspace.seal(answer.response, name, record.fingerprint),
+                keyspace.encrypts,
+            )
+            if answer.postscript and (postscript := keyspace.seal(answer.postscript, name)):
                 with suppress(StoreError):
                     record.postscript, _ = slot.put_annex(postscript, POSTSCRIPT_SECONDS)
         # The way to a correction's record leads through this one, which must therefore outlive it.
@@ -274,14 +277,14 @@ class Claim:
 
     def response(self) -> bytes | None:
         """The response in the record that was found."""
-        found, ledger, name = self.found, self.place.ledger, self.place.name
-        return None if found is None else ledger.unseal(found.response, found.encrypted, name, found.fingerprint)
+        found, keyspace, name = self.found, self.place.keyspace, self.place.name
+        return None if found is None else keyspace.unseal(found.response, found.encrypted, name, found.fingerprint)
 
     def postscript(self) -> bytes | None:
-        found, ledger, name = self.found, self.place.ledger, self.place.name
+        found, keyspace, name = self.found, self.place.keyspace, self.place.name
         if found is None or found.postscript is None:
             return None
-        return ledger.unseal(self.slot.read_annex(found.postscript), found.encrypted, name)
+        return keyspace.unseal(self.slot.read_annex(found.postscript), found.encrypted, name)
 
     def leave_open(self) -> None:
         """End without an answer. The record's state says whether a retry may take over."""

@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from ..stores.summary import Proof
-from .ledger import Ledger
+from .keyspace import Keyspace
 
 Outcome = Literal["stored", "kept", "released", "lost"]
 
@@ -48,7 +48,7 @@ class FixedProofs(Struct, frozen=True):
 class Place(Struct, frozen=True):
     """Where a request's record goes, and how the request shows that a record there is its own."""
 
-    ledger: Ledger
+    keyspace: Keyspace
     name: str
     credentials: Credentials
     #: For a caller whose name may change between tries: a second name that won't. It points to the record.

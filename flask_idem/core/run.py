@@ -103,7 +103,7 @@ class Run(Callee):
         if terms.resumable:
             RESUMABLE.add(self)
         work.begin()
-        lead.place.ledger.sweeper.nudge()
+        lead.place.keyspace.sweeper.nudge()
 
     def _take_up(self, lead: Claim) -> None:
         """Carry on from what earlier attempts left, under every name."""
@@ -120,7 +120,7 @@ class Run(Callee):
         for claim in self.claims:
             claim.record.root = None if self.root == claim.slot.name else self.root
             claim.record.successor = None if claim.slot.name == self.claim.slot.name else self.claim.slot.name
-            claim.place.ledger.sweeper.nudge()
+            claim.place.keyspace.sweeper.nudge()
 
     def alias(self, place: Place, observer: Observer) -> Claim:
         """A claim on another name, under which the retry may come instead. It is ended with this run's."""

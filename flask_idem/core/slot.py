@@ -17,7 +17,7 @@ from msgspec import Struct, field
 
 from ..stores.base import Entry, KeyBusyError, Store, StoreError, StoreFullError, ValueTooLargeError, Write
 from ..stores.summary import TOKEN_BYTES
-from .ledger import Ledger
+from .keyspace import Keyspace
 from .record import Record, pack
 
 MAX_RACES = 8
@@ -32,7 +32,7 @@ class Observer(Protocol):
 
 
 class Slot(Struct, eq=False):
-    ledger: Ledger
+    keyspace: Keyspace
     store: Store
     name: str
     observer: Observer
@@ -64,8 +64,8 @@ class Slot(Struct, eq=False):
             if isinstance(error, StoreFullError) and (entry := self.read(name)) and entry.value != value:
                 return entry.value, None
             self._fail("insert", error)
-        if self.ledger.outages.open and found[0] is None:
-            self.ledger.outages.recovered()
+        if self.keyspace.outages.open and found[0] is None:
+            self.keyspace.outages.recovered()
         return found
 
     def write(self, value: bytes, ttl: float, over: bytes = b"") -> bool:
@@ -96,7 +96,7 @@ class Slot(Struct, eq=False):
         raise StoreError("The store neither takes the write nor has another owner's.")
 
     def put_annex(self, data: bytes, ttl: float) -> tuple[str, bytes]:
-        name, value = self.ledger.annex_name(os.urandom(16)), annex(data)
+        name, value = self.keyspace.annex_name(os.urandom(16)), annex(data)
         self.insert(name, value, ttl)
         return name, value
 
@@ -119,7 +119,7 @@ class Slot(Struct, eq=False):
     def _fail(self, operation: str, error: Exception) -> NoReturn:
         if isinstance(error, (KeyBusyError, ValueTooLargeError)):
             raise error
-        self.ledger.outages.failed(str(self.observer), operation, error)
+        self.keyspace.outages.failed(str(self.observer), operation, error)
         self.observer.store_failed(operation, error)
         kind = StoreFullError if isinstance(error, StoreFullError) else StoreError
         raise kind(f"The store's {operation} failed.") from error

@@ -16,7 +16,7 @@ from ..stores.work import transaction_obstacle
 from .claim import ClaimLostError
 from .digests import digest
 from .flows import Flow
-from .ledger import derive_key
+from .keyspace import derive_key
 from .record import Step
 from .results import UNFIT, Codec, ResultError
 from .run import RESUMABLE, Callee, Halt, Run
@@ -221,7 +221,7 @@ def _check(run: Run, spec: Spec) -> None:
     elif run.position >= MAX_STEPS:
         problem = f"a run may have up to {MAX_STEPS:,} steps. Do several things in each"
     else:
-        obstacle = transaction_obstacle(run.claim.place.ledger.store) if spec.transaction else None
+        obstacle = transaction_obstacle(run.claim.place.keyspace.store) if spec.transaction else None
         problem = obstacle and f"it has transaction=True, but {obstacle}"
     if problem:
         raise StepError(f"The step {spec.name!r} did not start: {problem}.")
@@ -230,7 +230,7 @@ def _check(run: Run, spec: Spec) -> None:
 def _recall(run: Run, spec: Spec, step: Step) -> Any:
     run.stepped = True
     run.derived.update(step.derived)
-    if (data := run.claim.place.ledger.unseal(step.result, step.encrypted, run.root, step.index)) is not None:
+    if (data := run.claim.place.keyspace.unseal(step.result, step.encrypted, run.root, step.index)) is not None:
         run.result_bytes += len(data)
         with suppress(*UNFIT):
             return spec.codec.decode(data)
@@ -310,12 +310,12 @@ def _require_begun(inside: _Inside, spec: Spec, value: object) -> None:
 
 def _finished(inside: _Inside, spec: Spec, started: Step, value: object) -> tuple[Step, Any]:
     run = inside.run
-    ledger = run.claim.place.ledger
+    keyspace = run.claim.place.keyspace
     data, value = spec.codec.round_trip(value, run.terms.max_result_bytes - run.result_bytes)
     run.result_bytes += len(data)
-    result = ledger.seal(data, run.root, started.index)
+    result = keyspace.seal(data, run.root, started.index)
     derived = tuple(inside.derived | inside.derived_inside)
-    return replace(started, state="finished", result=result, encrypted=ledger.encrypts, derived=derived), value
+    return replace(started, state="finished", result=result, encrypted=keyspace.encrypts, derived=derived), value
 
 
 def begin_step(run: Run, started: Step, at_most_once: bool) -> None:

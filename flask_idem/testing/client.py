@@ -11,7 +11,7 @@ from werkzeug.test import EnvironBuilder
 
 from ..options import KeySource
 from ..runtime import runtime_of
-from ..web.keys import FORM_TYPES
+from ..web.request.keys import FORM_TYPES
 
 
 class KeyedClient(FlaskClient):

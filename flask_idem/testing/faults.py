@@ -18,10 +18,10 @@ from ..core.record import Step
 from ..core.run import Run
 from ..current import RUN, current_run, get_request
 from ..errors import IdempotencyError
-from ..functions import METHOD, Once, functions_of
+from ..functions.once import METHOD, Once, functions_of
 from ..options import Policy
 from ..runtime import runtime_of
-from ..web.keys import wait_for
+from ..web.request.keys import wait_for
 
 T = TypeVar("T")
 
@@ -162,5 +162,5 @@ def store_down(app: Flask) -> Iterator[None]:
     runtime = runtime_of(app)
     runtime.resolve()
     calls = ("insert", "insert_pair", "read", "replace", "replace_soon", "delete")
-    with patch.multiple(runtime.ledger.store, **dict.fromkeys(calls, refuse)):  # type: ignore[call-overload]
+    with patch.multiple(runtime.keyspace.store, **dict.fromkeys(calls, refuse)):  # type: ignore[call-overload]
         yield

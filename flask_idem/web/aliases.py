@@ -14,7 +14,7 @@ from ..core.run import Run
 from ..options import Policy
 from ..reporter import Reporter
 from ..stores.base import StoreError
-from .callers import CallerFinder
+from .callers.guessing import CallerFinder
 from .naming import Applicant
 from .proofs import Proofs
 
@@ -52,10 +52,10 @@ class LaterCaller(Struct, eq=False):
             if caller != first and caller not in proofs.after:
                 proofs.after += (caller,)
             return
-        name = naming.ledger.name(caller.identity, *self.first.parts)
+        name = naming.keyspace.name(caller.identity, *self.first.parts)
         # Without a proof it only stops a second run. Whoever has logged out could be anyone.
-        proofs = Proofs(naming.ledger, name, caller if caller.user else None, self.finder, self.policy)
-        place = Place(naming.ledger, name, proofs)
+        proofs = Proofs(naming.keyspace, name, caller if caller.user else None, self.finder, self.policy)
+        place = Place(naming.keyspace, name, proofs)
         if self.alias is None or self.alias.place.name != name:
             if self.alias is not None:
                 self.alias.give_back()

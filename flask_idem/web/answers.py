@@ -17,12 +17,12 @@ from ..options import Policy
 from ..plans import refuse, refuse_for
 from ..reporter import Reporter
 from ..stores.base import StoreError
-from .addresses import client_address
-from .callers import CallerFinder
-from .keys import UNGUESSABLE_LENGTH
+from .callers.guessing import CallerFinder
+from .declaring.placement import Placement
 from .naming import Applicant
-from .placement import Placement
 from .proofs import Proofs
+from .request.addresses import client_address
+from .request.keys import UNGUESSABLE_LENGTH
 from .responses import revive
 
 
@@ -68,7 +68,7 @@ def session_signer(policy: Policy, who: Applicant, claim: Claim) -> Callable[...
     if "caller" not in who.naming.scope_by:
         return None
     browser = client_address(request), request.user_agent.string
-    return lambda *parts: claim.place.ledger.mac("session", record.key, record.fingerprint, browser, *parts)
+    return lambda *parts: claim.place.keyspace.mac("session", record.key, record.fingerprint, browser, *parts)
 
 
 def refusal_of(

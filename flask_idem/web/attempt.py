@@ -21,12 +21,12 @@ from ..options import KeySource, Policy
 from ..reporter import Reporter
 from .aliases import LaterCaller, becomes_another
 from .answers import session_signer
-from .callers import CallerFinder
+from .callers.guessing import CallerFinder
 from .cors import without_cors
+from .declaring.placement import Placement
 from .forms import holds_key
 from .naming import Applicant
 from .outcomes import Trace, is_abort, refusal_statuses
-from .placement import Placement
 from .responses import Head, body_of, head_of, serialise, status_of
 from .streams import Recording
 

@@ -17,17 +17,17 @@ from ..errors import ConfigurationError, IdempotencyError, is_browser
 from ..plans import UNSET_STORE, Plan
 from ..reporter import Reporter
 from ..stores.base import Work
-from .addresses import is_local
 from .answers import as_replay, refusal_of, render, replay
 from .attempt import Attempt
-from .body import Body
-from .callers import CallerFinder
-from .fingerprint import path_of, take_fingerprint
-from .keys import places_of, read_key, wait_for
-from .logins import Logins
+from .callers.guessing import CallerFinder
+from .callers.logins import Logins
+from .declaring.placement import Placement
 from .naming import applicant, places_for
-from .placement import Placement
 from .reads import Reads
+from .request.addresses import is_local
+from .request.body import Body
+from .request.fingerprint import path_of, take_fingerprint
+from .request.keys import places_of, read_key, wait_for
 from .responses import REPLAYED
 from .sessions import SessionWatch
 

@@ -9,8 +9,8 @@ from werkzeug import Response
 
 from ..current import RUN, get_request
 from ..errors import ConfigurationError
-from .entrances import GATE, current_gate
-from .guards import NOT_THROUGH_WSGI
+from .declaring.entrances import GATE, current_gate
+from .declaring.guards import NOT_THROUGH_WSGI
 from .middleware import SLOT
 from .site import Site
 from .visit import Visit

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from ..core.places import Place
 from ..options import Policy
 from ..plans import Naming
-from .callers import Caller, CallerFinder
-from .fingerprint import host_name, query_of
+from .callers.guessing import Caller, CallerFinder
 from .proofs import Proofs
+from .request.fingerprint import host_name, query_of
 
 
 class Applicant(Struct, frozen=True):
@@ -41,17 +41,21 @@ def places_for(
     """``correction`` counts how often a form has been corrected under its key."""
     places: list[Place] = []
     for each in applicants[::-1]:
-        ledger, caller, parts = each.naming.ledger, each.caller, (*each.parts, correction) if correction else each.parts
-        name = ledger.name(caller.identity, *parts)
-        proofs = Proofs(ledger, name, caller, finder, policy)
+        keyspace, caller, parts = (
+            each.naming.keyspace,
+            each.caller,
+            (*each.parts, correction) if correction else each.parts,
+        )
+        name = keyspace.name(caller.identity, *parts)
+        proofs = Proofs(keyspace, name, caller, finder, policy)
         if places and places[0].name != name:
             proofs.successor = places[0].name
-        twin = ledger.annex_name("twin", *parts, fingerprint) if caller.may_rotate else None
-        if proofs.successor and (ledger.store, twin) == (places[0].ledger.store, places[0].twin):
+        twin = keyspace.annex_name("twin", *parts, fingerprint) if caller.may_rotate else None
+        if proofs.successor and (keyspace.store, twin) == (places[0].keyspace.store, places[0].twin):
             places[0] = replace(places[0], twin=None)  # It can point to one name, and old workers know only this one.
-        former = None if caller.former is None else ledger.name(caller.former, *parts)
+        former = None if caller.former is None else keyspace.name(caller.former, *parts)
         is_user = caller.user is not None and not caller.user.is_new
-        places.insert(0, Place(ledger, name, proofs, twin, former, is_user, proofs.successor))
+        places.insert(0, Place(keyspace, name, proofs, twin, former, is_user, proofs.successor))
     if (origin := finder.session.origin(finder.key)) and all(origin != place.name for place in places):
         places[-1] = replace(places[-1], former=origin)
     return places

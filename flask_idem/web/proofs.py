@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from ..core.ledger import Ledger
+from ..core.keyspace import Keyspace
 from ..options import Policy
 from ..stores.summary import Proof
-from . import evidence
-from .callers import BROWSER, Caller, CallerFinder
+from .callers import evidence
+from .callers.guessing import BROWSER, Caller, CallerFinder
 from .reads import CHANGING_HEADERS, COOKIE, HEADER_NAMES, VARIABLE
 
 _ENTRY = "session:"
@@ -28,7 +28,7 @@ _PARTS = {
 class Proofs(Struct, eq=False):
     """One caller's credentials under one name."""
 
-    ledger: Ledger
+    keyspace: Keyspace
     name: str
     #: Without one, nobody matches.
     caller: Caller | None
@@ -159,7 +159,7 @@ class Proofs(Struct, eq=False):
             value = sorted(caller.session.items())
         else:
             value = self.successor if label == "successor" else caller.facts.get(label)
-        return b"" if value is None else self.ledger.mac(self.name, label, value)
+        return b"" if value is None else self.keyspace.mac(self.name, label, value)
 
     def _format_1(self, caller: Caller) -> bytes:
         if caller.headers is None:
@@ -168,4 +168,4 @@ class Proofs(Struct, eq=False):
         entries = ", ".join(f"{json.dumps(name)}: {text}" for name, text in sorted(caller.session.items()))
         last = caller.facts.get("claims", "") if caller.user else caller.facts.get("cookies", [])
         found = headers, entries and f"{{{entries}}}", last
-        return self.ledger.format_1_mac(self.name, found) if caller.user or any(found) else b""
+        return self.keyspace.format_1_mac(self.name, found) if caller.user or any(found) else b""

@@ -10,7 +10,7 @@ from flask import Request
 from werkzeug.datastructures import EnvironHeaders, ImmutableMultiDict
 
 from ..options import variable_of
-from .evidence import id_in, may_name_caller, sounds_changing
+from .callers.evidence import id_in, may_name_caller, sounds_changing
 
 # Whole names, since a pattern would take X-One-Time-Token for a time. docs/callers.md lists their kinds.
 _CHANGING = """

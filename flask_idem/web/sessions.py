@@ -14,8 +14,8 @@ from flask.sessions import SecureCookieSession, session_json_serializer
 
 from ..core.digests import digest, frame
 from ..current import get_request
-from .evidence import describe
-from .fingerprint import path_of
+from .callers.evidence import describe
+from .request.fingerprint import path_of
 
 _READ = "_idem_read"
 _ORIGIN = "_idem_origin"

@@ -7,10 +7,10 @@ from abc import ABC, abstractmethod
 
 from flask import Flask
 
-from . import guards
-from .coverage import Coverage, Route
-from .entrances import current_gate
-from .logins import Logins
+from .callers.logins import Logins
+from .declaring import guards
+from .declaring.coverage import Coverage, Route
+from .declaring.entrances import current_gate
 
 
 class Site(ABC):

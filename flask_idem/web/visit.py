@@ -13,13 +13,13 @@ from ..reporter import Reporter
 from ..stores.work import watch_work
 from .answers import render
 from .attempt import Attempt
-from .body import Body
+from .callers.logins import Logins
 from .cors import expose_headers
-from .coverage import Route
-from .entrances import Answered
+from .declaring.coverage import Route
+from .declaring.entrances import Answered
 from .gate import Gate
-from .logins import Logins
 from .reads import Reads
+from .request.body import Body
 from .responses import status_of
 from .sessions import SessionWatch
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from flask_idem.core.claim import Claim
 from flask_idem.core.contention import contend
 from flask_idem.core.endings import Terms
-from flask_idem.core.ledger import Ledger
+from flask_idem.core.keyspace import Keyspace
 from flask_idem.core.places import Answer, FixedProofs, Place, Verdict
 from flask_idem.core.record import Record
 from flask_idem.stores.base import Work
@@ -29,7 +29,7 @@ class Request(Claim):
         self, store, name="idem:a", *, body=b"body", caller=b"ann", ttl=3600, lease=600, created=0.0, twin=None, **terms
     ):
         self.name, self.witness, self.terms = name, Witness(), Terms(ttl, lease, **terms)
-        place = Place(Ledger(store), name, FixedProofs((caller,)), twin)
+        place = Place(Keyspace(store), name, FixedProofs((caller,)), twin)
         super().__init__(place, Record("key", "POST", "/orders", body, (), created), self.terms, self.witness, Work())
         self.on_settled = self.witness.outcomes.append
         self._crashed, self._renewal = False, threading.Lock()

@@ -15,7 +15,7 @@ from flask_idem.core.claim import Claim, ClaimLostError
 from flask_idem.core.contention import contend
 from flask_idem.core.endings import Effect, Ending, Fate, Terms
 from flask_idem.core.keeper import Keeper
-from flask_idem.core.ledger import Ledger
+from flask_idem.core.keyspace import Keyspace
 from flask_idem.core.places import Answer, FixedProofs, Place
 from flask_idem.core.record import TOKEN_BYTES, Record, unpack
 from flask_idem.core.results import Codec
@@ -149,7 +149,7 @@ class Promises:
         self.names = [f"{prefix}-first", f"{prefix}-rotated"]
         self.twins = {body: f"{prefix}-twin-{body.hex()}" for body in BODIES}
         self.store, self.network, self.model = store, Network(store, self.names), Model()
-        self.ledger = Ledger(self.network)
+        self.keyspace = Keyspace(self.network)
         self.workers, self.chores, self.repairs = [], [], []
         # The rules play the keeper's part, so that its work comes at any moment.
         keeper = SimpleNamespace(hold=id, drop=id, finish=self.queue, tidy=self.queue, new_owner=Keeper().new_owner)
@@ -184,7 +184,7 @@ class Promises:
         policy = dice.choice(list(POLICIES)) if dice.random() < 0.3 else self.policy
         expected, terms = Try(self.model, name, body, caller, policy), Terms(TTL, LEASE, **POLICIES[policy])
         place, work = (
-            Place(self.ledger, name, FixedProofs((caller,)), self.twins[body]),
+            Place(self.keyspace, name, FixedProofs((caller,)), self.twins[body]),
             Database(not terms.allows_steps),
         )
         claims = [Claim(place, Record("key", "POST", "/", body, (), 0.0), terms, Witness(), work)]

@@ -69,7 +69,7 @@ def table(app, *args):
 
 def store_of(app):
     app.extensions["idem"].resolve()
-    return app.extensions["idem"].ledger.store
+    return app.extensions["idem"].keyspace.store
 
 
 @contextmanager

@@ -252,7 +252,7 @@ def test_each_app_has_its_gauge_and_one_without_a_store_has_none(watch, caplog):
 def test_a_registry_of_the_apps_own_can_have_the_gauges():
     app, registry = shop(), CollectorRegistry(auto_describe=True)
     registry.register(prometheus.UnknownKeys(app))
-    assert list(app.extensions["idem"].ledger.store.scan("")) == []
+    assert list(app.extensions["idem"].keyspace.store.scan("")) == []
     wait_until(lambda: registry.get_sample_value("flask_idem_unknown_keys", {"app": app.name}) == 0)
 
 

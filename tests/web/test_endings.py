@@ -355,14 +355,14 @@ class TestKeep:
     def test_it_is_in_the_store_before_it_returns(self, app, client, cover, events):
         def view():
             current_claim.keep()
-            return unpack(app.extensions["idem"].ledger.store.read(events[0].id).value).state
+            return unpack(app.extensions["idem"].keyspace.store.read(events[0].id).value).state
 
         cover(view)
         assert send(client).text == "unknown"
 
     def test_it_raises_where_the_claim_has_been_lost(self, app, client, cover, runs, events):
         def view():
-            store = app.extensions["idem"].ledger.store
+            store = app.extensions["idem"].keyspace.store
             store.delete(events[0].id, store.read(events[0].id).value[:16])
             current_claim.keep()
             return runs()

@@ -12,8 +12,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from flask_idem import current_claim, from_form, from_json, idempotent
-from flask_idem.web.body import Body
-from flask_idem.web.fingerprint import take_fingerprint
+from flask_idem.web.request.body import Body
+from flask_idem.web.request.fingerprint import take_fingerprint
 
 from .helpers import Counter, fate, make_app, send
 

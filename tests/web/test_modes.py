@@ -234,7 +234,7 @@ def test_a_key_list_takes_the_first_that_is_there(client, cover):
 def test_each_source_in_a_list_has_its_own_wait(app, cover, request_, expected):
     began, may_end = threading.Event(), threading.Event()
     cover(lambda: began.set() or (may_end.wait(30) and "done"), key=["Idempotency-Key", from_form()])
-    store = app.extensions["idem"].ledger.store
+    store = app.extensions["idem"].keyspace.store
     with ThreadPoolExecutor(1) as pool, pytest.MonkeyPatch.context() as patch:
         first = pool.submit(send, app.test_client(), **request_)
         assert began.wait(30)

@@ -227,8 +227,8 @@ def test_one_store_under_two_spellings(new_store_url, runs, kind):
     app = make_app(store=url, previous={"store": other}, recover=lambda: RUN_AGAIN)
     app.post("/")(idempotent(lambda: next(outcomes)()))
     assert [fate(post(app, key)) for key in "aaabbb"] == [400, 201, "replayed", 500, 201, "replayed"]
-    for ledger in app.extensions["idem"].settings.ledgers.values():
-        ledger.store.close()
+    for keyspace in app.extensions["idem"].settings.keyspaces.values():
+        keyspace.store.close()
 
 
 @pytest.fixture
@@ -261,8 +261,8 @@ def with_database(database_url):
     for app, db in dbs:
         with app.app_context():
             db.engine.dispose()
-        for ledger in app.extensions["idem"].settings.ledgers.values():
-            ledger.store.close()
+        for keyspace in app.extensions["idem"].settings.keyspaces.values():
+            keyspace.store.close()
 
 
 @pytest.mark.parametrize("change", ["prefix", "store", "spelling"])

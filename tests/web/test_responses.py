@@ -144,7 +144,7 @@ def test_a_status_for_duplicates_stores_no_body(app, client, cover, status, expe
     again = send(client)
     assert (again.status_code, fate(again)) == (status, expected)
     assert again.data == b"" or status > 300
-    assert "private" not in repr(list(app.extensions["idem"].ledger.store.scan("")))
+    assert "private" not in repr(list(app.extensions["idem"].keyspace.store.scan("")))
 
 
 def test_a_refusal_is_a_problem_or_a_page(app, client, cover, caplog):

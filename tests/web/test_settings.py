@@ -109,7 +109,7 @@ def test_a_testing_app_keeps_its_keys_in_memory(new_app, caplog, tmp_path):
     Idempotency(app).resolve(app)
     app.testing = True
     assert twice(app.test_client()) == [201, "replayed"]
-    assert isinstance(app.extensions["idem"].ledger.store, MemoryStore)
+    assert isinstance(app.extensions["idem"].keyspace.store, MemoryStore)
     assert "one process" not in caplog.text
 
 

@@ -76,7 +76,7 @@ def test_a_second_database_is_refused_before_it_commits(shop):
 @pytest.mark.parametrize("kind", ["postgresql", "mariadb"])
 def test_a_worker_that_lost_its_claim_commits_nothing(open_shop, new_store_url, kind):
     def take_over():
-        store = shop.app.extensions["idem"].ledger.store
+        store = shop.app.extensions["idem"].keyspace.store
         [(name, entry)] = store.scan("idem:")
         assert store.replace(name, entry.value[:16], bytes(16) + entry.value[16:], 60)
 

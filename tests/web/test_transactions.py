@@ -68,7 +68,7 @@ def open_shop(tmp_path):
 
     yield open_shop
     for shop in shops:
-        shop.app.extensions["idem"].ledger.store.close() if hasattr(shop.app.extensions["idem"], "coverage") else None
+        shop.app.extensions["idem"].keyspace.store.close() if hasattr(shop.app.extensions["idem"], "coverage") else None
         for engine in shop.engines.values():
             assert engine.pool.checkedout() == 0
             engine.dispose()

@@ -99,15 +99,15 @@ def test_fail_open(runs, events):
 
 def test_fail_open_does_not_run_a_known_duplicate(monkeypatch):
     def view():
-        monkeypatch.setattr(app.extensions["idem"].ledger.store, "insert", lambda *args: claim)
-        monkeypatch.setattr(app.extensions["idem"].ledger.store, "read", lambda name: 1 / 0)
+        monkeypatch.setattr(app.extensions["idem"].keyspace.store, "insert", lambda *args: claim)
+        monkeypatch.setattr(app.extensions["idem"].keyspace.store, "read", lambda name: 1 / 0)
         answer = fate(send(app.test_client()))
         monkeypatch.undo()
         return answer
 
     def note_claim(app, event):
         nonlocal claim
-        claim = app.extensions["idem"].ledger.store.read(event.id).value
+        claim = app.extensions["idem"].keyspace.store.read(event.id).value
 
     app, claim = covered_app(view, fail_open=True), None
     with signals.key_claimed.connected_to(note_claim, app):
@@ -137,7 +137,7 @@ def test_round_trips(request, new_store_url, runs, kind, first, replay, headers)
             for _ in range(2):
                 proxy.round_trips = 0
                 send(app.test_client(), key=key, headers=headers)
-                app.extensions["idem"].ledger.store.collect()
+                app.extensions["idem"].keyspace.store.collect()
                 counts.append(proxy.round_trips)
     assert (min(counts[::2]), min(counts[1::2])) == (first, replay)
 
@@ -158,7 +158,7 @@ def test_signals_tell_each_requests_story(app, client, cover, events):
         ("KeyClaimed", "k", 1),
         ("KeySettled", "k", "released"),
     ]
-    assert app.extensions["idem"].ledger.store.read(mine[0].id)
+    assert app.extensions["idem"].keyspace.store.read(mine[0].id)
 
 
 def test_a_subscriber_that_raises_changes_nothing(app, client, cover, caplog, events):

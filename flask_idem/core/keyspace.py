@@ -19,7 +19,7 @@ class Cipher(Protocol):
     def open(self, sealed: bytes, binding: bytes) -> bytes | None: ...
 
 
-class Ledger:
+class Keyspace:
     def __init__(self, store: Store, prefix: str = "idem", secret: bytes = b"", cipher: Cipher | None = None) -> None:
         self.store = store
         self.prefix = f"{prefix}:"

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import flask
 
-from ..current import get_request
+from ...current import get_request
 
 #: Where a request holds its gate.
 GATE = "_idem_gate"

@@ -15,18 +15,18 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from .core import pages
-from .core.ledger import Ledger, derive_key
-from .core.record import Record, pack, unpack
-from .core.results import Codec
-from .core.slot import data_of
-from .errors import KeyStateError
-from .functions import METHOD, functions_of
-from .options import Policy
-from .runtime import Runtime
-from .stores.base import Entry, Store, ValueTooLargeError
-from .stores.summary import TOKEN_BYTES
-from .web.responses import head_of, serialise
+from ..core import pages
+from ..core.keyspace import Keyspace, derive_key
+from ..core.record import Record, pack, unpack
+from ..core.results import Codec
+from ..core.slot import data_of
+from ..errors import KeyStateError
+from ..options import Policy
+from ..runtime import Runtime
+from ..stores.base import Entry, Store, ValueTooLargeError
+from ..stores.summary import TOKEN_BYTES
+from ..web.responses import head_of, serialise
+from .once import METHOD, functions_of
 
 STATES = ("running", "unknown", "released", "done", "unreadable")
 MISSING = "No live key has this id. It has expired, or was given back."
@@ -90,7 +90,7 @@ class KeyRecord:
 class _Stored(NamedTuple):
     """A value in a store, as it was read."""
 
-    ledger: Ledger
+    keyspace: Keyspace
     name: str
     entry: Entry
     #: ``None`` if it can't be read.
@@ -105,12 +105,12 @@ class _Stored(NamedTuple):
         return "unknown" if self.record.state == "running" else self.record.state
 
     def _read_page(self, name: str) -> bytes | None:
-        entry = self.ledger.store.read(name)
+        entry = self.keyspace.store.read(name)
         return entry and data_of(entry.value)
 
     def _prolong_page(self, life: float, name: str) -> bytes | None:
-        if entry := self.ledger.store.read(name):
-            self.ledger.store.replace(name, entry.value[:TOKEN_BYTES], entry.value, life + 1)
+        if entry := self.keyspace.store.read(name):
+            self.keyspace.store.replace(name, entry.value[:TOKEN_BYTES], entry.value, life + 1)
         return entry and data_of(entry.value)
 
     def describe(self) -> KeyRecord:
@@ -147,7 +147,7 @@ class _Stored(NamedTuple):
 
     def overwrite(self, record: Record | None, usual_ttl: float) -> None:
         """Only if it is still as it was read. Under a new token, so that a stalled owner can't write over it."""
-        store, name, token = self.ledger.store, self.name, self.entry.value[:TOKEN_BYTES]
+        store, name, token = self.keyspace.store, self.name, self.entry.value[:TOKEN_BYTES]
         # The ttl starts again, or a key that is settled late would soon be forgotten, and its retry would run.
         life = min(max(self.entry.time_left, (record and record.ttl) or usual_ttl), _LONGEST_LIFE)
         if record:
@@ -174,24 +174,24 @@ class Operations:
         self._ttl = max(
             [Policy().ttl, *(route.policy.ttl for route in runtime.coverage.routes.values() if route.policy)]
         )
-        self._ledgers = list(dict.fromkeys([runtime.ledger, *runtime.settings.ledgers.values()]))
+        self._keyspaces = list(dict.fromkeys([runtime.keyspace, *runtime.settings.keyspaces.values()]))
 
     def keys(self, state: str | None = None, wanted: Callable[[bytes], bool] = bool) -> Iterator[KeyRecord]:
         """``wanted`` sees each stored value before it is decoded, which saves time."""
         if state not in (None, *STATES):
             raise ValueError(f"state must be one of {', '.join(STATES)}, not {state!r}.")
-        if not can_list(self._ledgers[0].store):
+        if not can_list(self._keyspaces[0].store):
             raise NotImplementedError("This store can't list its keys. Take an id from a log line or an event.")
-        ledgers = [ledger for ledger in self._ledgers if can_list(ledger.store)]
-        return (found.describe() for ledger in ledgers for found in self._scan(ledger, state, wanted))
+        keyspaces = [keyspace for keyspace in self._keyspaces if can_list(keyspace.store)]
+        return (found.describe() for keyspace in keyspaces for found in self._scan(keyspace, state, wanted))
 
-    def _scan(self, ledger: Ledger, state: str | None, wanted: Callable[[bytes], bool]) -> Iterator[_Stored]:
-        store, prefix = ledger.store, ledger.prefix
-        listed = [each.store for each in self._ledgers[: self._ledgers.index(ledger)] if each.prefix == prefix]
+    def _scan(self, keyspace: Keyspace, state: str | None, wanted: Callable[[bytes], bool]) -> Iterator[_Stored]:
+        store, prefix = keyspace.store, keyspace.prefix
+        listed = [each.store for each in self._keyspaces[: self._keyspaces.index(keyspace)] if each.prefix == prefix]
         for name, entry in (store.scan if state in (None, "done", "unreadable") else store.scan_unfinished)(prefix):
             # Not an annex, nor another app's, whose prefix begins with ours.
             if ":" not in name[len(prefix) :] and wanted(entry.value):
-                found = _Stored(ledger, name, entry, unpack(entry.value))
+                found = _Stored(keyspace, name, entry, unpack(entry.value))
                 if found.state == "unknown":  # A worker that knows only one of its names may have finished it.
                     found = next((copy for copy in self._copies_of(found) if copy.state == "done"), found)
                 if found.name == name and state in (None, found.state) and not any(o.read(name) for o in listed):
@@ -210,9 +210,9 @@ class Operations:
         status, data = (None, self._result(first, response)) if first.method == METHOD else self._response(response)
         for copy in copies:
             if record := copy.record:
-                sealed = copy.ledger.seal(data, copy.name, record.fingerprint)
+                sealed = copy.keyspace.seal(data, copy.name, record.fingerprint)
                 done = replace(record, state="done", status=status, response=sealed)
-                copy.overwrite(replace(done, encrypted=copy.ledger.encrypts), self._ttl)
+                copy.overwrite(replace(done, encrypted=copy.keyspace.encrypts), self._ttl)
 
     def _result(self, record: Record, result: object) -> bytes:
         codec = next((once.codec for once in self._functions if once.name == record.path), _UNTYPED)
@@ -255,7 +255,7 @@ class Operations:
         own, name, _, record = stored
         copies = self._read(name, but=own)
         if record is not None:
-            prefixed = (ledger.prefix + name[-64:] for ledger in self._ledgers)
+            prefixed = (keyspace.prefix + name[-64:] for keyspace in self._keyspaces)
             others = {record.root or name, record.successor or name, *prefixed} - {name}
             found = (copy for other in others for copy in self._read(other))
             copies += [copy for copy in found if copy.record and copy.record.fingerprint == record.fingerprint]
@@ -264,16 +264,16 @@ class Operations:
     def _full(self, id: str) -> str:
         """An id may be typed without its prefix, and in capitals."""
         parts = re.fullmatch(r"(.*:)?([0-9a-fA-F]{64})", str(id).strip())
-        prefixes = [ledger.prefix for ledger in self._ledgers]
+        prefixes = [keyspace.prefix for keyspace in self._keyspaces]
         if parts is None or parts[1] not in (None, *prefixes):
             raise KeyStateError(f"An id is {prefixes[0]} and 64 hex digits. To find a key's: flask idem list --key KEY")
         return (parts[1] or prefixes[0]) + parts[2].lower()
 
-    def _read(self, name: str, but: Ledger | None = None) -> list[_Stored]:
+    def _read(self, name: str, but: Keyspace | None = None) -> list[_Stored]:
         """From each store that has it. One that is done comes first."""
-        ledgers = (ledger for ledger in self._ledgers if ledger.prefix == name[:-64] and ledger is not but)
-        entries = ((ledger, ledger.store.read(name)) for ledger in ledgers)
-        found = (_Stored(ledger, name, entry, unpack(entry.value)) for ledger, entry in entries if entry)
+        keyspaces = (keyspace for keyspace in self._keyspaces if keyspace.prefix == name[:-64] and keyspace is not but)
+        entries = ((keyspace, keyspace.store.read(name)) for keyspace in keyspaces)
+        found = (_Stored(keyspace, name, entry, unpack(entry.value)) for keyspace, entry in entries if entry)
         return sorted(found, key=lambda copy: copy.state != "done")
 
 

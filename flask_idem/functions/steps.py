@@ -9,13 +9,13 @@ from typing import Any, TypedDict, TypeVar, overload
 from flask import current_app, has_app_context
 from typing_extensions import Unpack
 
+from ..core.flows import Flow, around, then_commit
+from ..core.results import Codec
+from ..core.steps import Spec, refuse_stray, step_of, take_step
+from ..current import current_run, is_stray, run_to_protect
+from ..errors import ConfigurationError
+from ..layers import around_innermost
 from .arguments import Arguments
-from .core.flows import Flow, around, then_commit
-from .core.results import Codec
-from .core.steps import Spec, refuse_stray, step_of, take_step
-from .current import current_run, is_stray, run_to_protect
-from .errors import ConfigurationError
-from .layers import around_innermost
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -90,7 +90,7 @@ def step(
         is_plain_call = run is None or (step_of(run) and not run.in_transaction)
         # The step counts on its writes being committed or rolled back, also where it has no checkpoint.
         if transaction and is_plain_call and has_app_context() and (runtime := current_app.extensions.get("idem")):
-            return then_commit(flow, runtime.ledger.store)
+            return then_commit(flow, runtime.keyspace.store)
         return flow
 
     wrapper = around(around_innermost(function, _watch), take)

@@ -15,26 +15,26 @@ from weakref import WeakSet
 
 from flask import Flask, current_app, has_app_context, has_request_context
 
+from ..core.calls import begin_call
+from ..core.claim import Claim
+from ..core.endings import Ending
+from ..core.flows import Flow, then_commit
+from ..core.keeper import current_keeper
+from ..core.outages import summarise
+from ..core.places import WINS, Answer, FixedProofs, Place, Verdict
+from ..core.record import Record
+from ..core.results import UNFIT, Codec, ResultError
+from ..core.run import Run
+from ..current import RUN_AGAIN, current_run, enter_run, get_request, leave_run, refusal_in
+from ..errors import ConfigurationError, IdempotencyError
+from ..options import OPTIONS, parse_options
+from ..plans import UNSET_STORE, Plan, refuse, refuse_for
+from ..reporter import Reporter
+from ..runtime import Runtime
+from ..stores.base import StoreError, Work
+from ..stores.work import watch_work
+from ..web.request.addresses import is_local
 from .arguments import Arguments
-from .core.calls import begin_call
-from .core.claim import Claim
-from .core.endings import Ending
-from .core.flows import Flow, then_commit
-from .core.keeper import current_keeper
-from .core.outages import summarise
-from .core.places import WINS, Answer, FixedProofs, Place, Verdict
-from .core.record import Record
-from .core.results import UNFIT, Codec, ResultError
-from .core.run import Run
-from .current import RUN_AGAIN, current_run, enter_run, get_request, leave_run, refusal_in
-from .errors import ConfigurationError, IdempotencyError
-from .options import OPTIONS, parse_options
-from .plans import UNSET_STORE, Plan, refuse, refuse_for
-from .reporter import Reporter
-from .runtime import Runtime
-from .stores.base import StoreError, Work
-from .stores.work import watch_work
-from .web.addresses import is_local
 
 #: In the place of a request's method.
 METHOD = "CALL"
@@ -90,8 +90,8 @@ class _Turn:
         self._codec.classes  # noqa: B018
         key, self.reporter.key, fingerprint = arguments.identify(call, self.plan.policy.fingerprint)
         places = [
-            Place(ledger, ledger.name("once", namespace, self._name, key), _ANYONE)
-            for ledger, namespace, *_ in self.plan.namings
+            Place(keyspace, keyspace.name("once", namespace, self._name, key), _ANYONE)
+            for keyspace, namespace, *_ in self.plan.namings
         ]
         record = Record(self.reporter.key, METHOD, self._name, fingerprint, (), time.time())
         return self.plan.claims(places, record, self.reporter, self._work)
@@ -224,7 +224,7 @@ class Once:
     def _run(self, turn: _Turn, call: partial[Any]) -> Flow:
         run, flow = turn.run, self._call(turn, call)
         if self._options.get("transaction"):  # Its writes count without a commit, as a step's do. In every mode.
-            flow = then_commit(flow, turn.plan.namings[-1].ledger.store)
+            flow = then_commit(flow, turn.plan.namings[-1].keyspace.store)
         result = yield from flow
         return result if run is None else (yield partial(self._finish, run, turn, result))
 

@@ -6,7 +6,7 @@ import weakref
 
 from flask import Flask, current_app, has_request_context, request, request_started
 
-from ..errors import ConfigurationError
+from ...errors import ConfigurationError
 from .marks import UNSAFE_METHODS, Census, Mark, view_marks
 
 NOT_THROUGH_WSGI = (

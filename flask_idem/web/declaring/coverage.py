@@ -11,9 +11,9 @@ from fnmatch import fnmatchcase
 from flask import Flask
 from werkzeug.routing import Rule
 
-from ..errors import ConfigurationError
-from ..options import DEFAULT_KEY, FORM_FIELD, KeySource, Layer, Policy
-from ..plans import Plan
+from ...errors import ConfigurationError
+from ...options import DEFAULT_KEY, FORM_FIELD, KeySource, Layer, Policy
+from ...plans import Plan
 from .marks import UNSAFE_METHODS, Census, Cover, Mark, class_of, is_above, layers_for, own_marks, view_marks
 from .placement import Placement, place_gate
 

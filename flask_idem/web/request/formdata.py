@@ -16,7 +16,7 @@ from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.http import parse_options_header
 from werkzeug.sansio import multipart
 
-from ..core.digests import frame
+from ...core.digests import frame
 
 MAX_FIELDS = 100_000
 MAX_PARTS = 10_000

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 from flask import Request, current_app
 
-from ..core.digests import digest
-from ..errors import ConfigurationError, IdempotencyError
+from ...core.digests import digest
+from ...errors import ConfigurationError, IdempotencyError
 from .body import Body
 from .formdata import parse_media, sorted_fields
 from .jsondata import canonical, is_dense, sorted_json

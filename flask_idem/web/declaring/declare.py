@@ -10,8 +10,8 @@ from typing import Any, Protocol, TypeVar, overload
 import flask
 from flask.views import View
 
-from ..errors import ConfigurationError
-from ..options import KeySource, parse_options
+from ...errors import ConfigurationError
+from ...options import KeySource, parse_options
 from . import guards
 from .entrances import entrance
 from .marks import UNSAFE_METHODS, Declaration, Mark, attach, detach

@@ -10,8 +10,8 @@ from uuid import UUID
 from flask import Flask, Request, g
 from msgspec import Struct
 
-from ..errors import IdempotencyError
-from ..options import variable_of
+from ...errors import IdempotencyError
+from ...options import variable_of
 from .evidence import TENANT_NAMES
 
 _JWT_MODULES = ("jwt.", "flask_jwt_extended.")

@@ -12,8 +12,8 @@ from uuid import UUID
 from flask import Request, current_app
 from msgspec import MsgspecError
 
-from ..errors import IdempotencyError
-from ..options import FORM_FIELD, KeySource, Policy
+from ...errors import IdempotencyError
+from ...options import FORM_FIELD, KeySource, Policy
 from .body import Body
 from .formdata import MAX_KEY_BYTES, fields_named, read_parts
 from .jsondata import excerpt, is_dense

@@ -13,15 +13,15 @@ from flask import Flask, Request, Response
 from msgspec import Struct
 from werkzeug.http import parse_cookie, parse_date
 
-from ..current import get_request
-from ..errors import ConfigurationError, IdempotencyError
-from ..plans import Naming
+from ...current import get_request
+from ...errors import ConfigurationError, IdempotencyError
+from ...plans import Naming
+from ..reads import Reads
+from ..request.addresses import client_address
+from ..request.keys import FORM_TYPES, UNGUESSABLE_LENGTH
+from ..sessions import SessionWatch
 from . import evidence
-from .addresses import client_address
-from .keys import FORM_TYPES, UNGUESSABLE_LENGTH
 from .logins import Logins, User
-from .reads import Reads
-from .sessions import SessionWatch
 
 _API_KEYS = ("HTTP_X_API_KEY", "HTTP_API_KEY", "HTTP_X_AUTH_TOKEN")
 _UUID = re.compile(r"H{8}-H{4}-H{4}-H{4}-H{12}|(?<!H)H{32}(?!H)".replace("H", "[0-9a-fA-F]"))

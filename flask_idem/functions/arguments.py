@@ -15,10 +15,10 @@ from uuid import UUID
 
 import msgspec
 
-from .core.digests import digest
-from .core.results import UNFIT
-from .core.shapes import fields_of, is_model
-from .errors import ConfigurationError
+from ..core.digests import digest
+from ..core.results import UNFIT
+from ..core.shapes import fields_of, is_model
+from ..errors import ConfigurationError
 
 _MAX_SHOWN_KEY = 255
 _AS_THEY_ARE = frozenset({str, int, bool, type(None)})

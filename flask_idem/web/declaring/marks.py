@@ -14,7 +14,7 @@ from typing import Any
 from flask import Blueprint, Flask
 from flask.views import MethodView
 
-from ..layers import cells_of, layers_of
+from ...layers import cells_of, layers_of
 
 UNSAFE_METHODS = ("POST", "PUT", "PATCH", "DELETE")
 

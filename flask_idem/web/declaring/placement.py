@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from flask import Flask, Response, has_request_context
 
-from ..errors import ConfigurationError
-from ..layers import has_way_in, hides_a_function, is_copy, layers_of, originals, swapped
-from .cors import cors_decorator_in
+from ...errors import ConfigurationError
+from ...layers import has_way_in, hides_a_function, is_copy, layers_of, originals, swapped
+from ..cors import cors_decorator_in
 from .entrances import entrance
 from .marks import Mark, class_of, handler_of, layers_for
 

@@ -12,8 +12,8 @@ from typing import IO, TYPE_CHECKING, Any
 from werkzeug.exceptions import ClientDisconnected, LengthRequired, RequestEntityTooLarge
 from werkzeug.wsgi import get_content_length, get_input_stream
 
-from ..core.outages import summarise
-from ..errors import ConfigurationError, IdempotencyError
+from ...core.outages import summarise
+from ...errors import ConfigurationError, IdempotencyError
 from .formdata import MAX_PARTS, Part, read_parts
 from .spool import CHUNK_BYTES, IN_MEMORY_BYTES, Spool
 

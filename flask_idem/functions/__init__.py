@@ -1,0 +1,1 @@
+"""Steps, functions that run once, and what an operator does with keys."""

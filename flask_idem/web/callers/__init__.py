@@ -1,0 +1,1 @@
+"""Guessing who is calling. An app with a scope function needs none of this."""

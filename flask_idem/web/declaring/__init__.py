@@ -1,0 +1,1 @@
+"""Start-up: which routes are covered, and where each gate goes in."""

@@ -1,0 +1,1 @@
+"""What a request says: its key, its body and its fingerprint."""
