@@ -65,6 +65,11 @@ class MemcachedStore(Store):
         one, other = self._run(first[0], _Line.insert, first, second)
         return one, other
 
+    def insert_and_read(self, write: Write, other: str) -> tuple[bytes | None, bytes | None]:
+        if self._pool(write[0]) is not self._pool(other):
+            return super().insert_and_read(write, other)
+        return self._run(other, _Line.insert_and_read, write, other)
+
     def read(self, name: str) -> Entry | None:
         return self._run(name, _Line.read, name)
 
@@ -148,6 +153,15 @@ class _Line(Line):
             self.client.add(name, value, self._expiry(ttl), noreply=True)
         found = self._fetch([write[0] for write in writes])
         return [self._outcome(found.get(write[0]), *write) for write in writes]
+
+    def insert_and_read(self, write: Write, other: str) -> tuple[bytes | None, bytes | None]:
+        name, value, ttl = write
+        self._asked = next(_moments)
+        self.client.add(name, value, self._expiry(ttl), noreply=True)
+        found = self._fetch([name, other])
+        if name not in found:  # The add is repeated, and the other name must be read after it.
+            return self.insert(write)[0], self._fetch([other]).get(other, (None,))[0]
+        return self._outcome(found[name], *write), found.get(other, (None,))[0]
 
     def _outcome(self, item: tuple[bytes, bytes] | None, name: str, value: bytes, ttl: float) -> bytes | None:
         for _ in range(20):

@@ -56,6 +56,11 @@ class StoreContract:
         assert store.insert_pair(Write(first, _THEIRS, _HOUR), Write(second, _THEIRS, _HOUR))[0] == _MINE
         assert [_value(store, each) for each in (first, second, third)] == [_MINE, _MINE + b"2", _THEIRS]
 
+    def test_an_insert_can_read_another_name(self, store: Store, name: str) -> None:
+        assert store.insert_and_read(Write(name, _MINE, _HOUR), f"{name}2") == (None, None)
+        assert store.insert_and_read(Write(f"{name}2", _THEIRS, _HOUR), name) == (None, _MINE)
+        assert store.insert_and_read(Write(name, _THEIRS, _HOUR), f"{name}2")[0] == _MINE
+
     def test_only_the_owner_replaces(self, store: Store, name: str) -> None:
         store.insert(name, _MINE + _THEIRS, _HOUR)
         assert not store.replace(name, _THEIRS, _THEIRS, _HOUR)

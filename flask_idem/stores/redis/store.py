@@ -63,6 +63,12 @@ class RedisStore(Store):
         one, other = self._servers.run(first[0], self._insert, [_claim(*first), _claim(*second)])
         return one, other
 
+    def insert_and_read(self, write: Write, other: str) -> tuple[bytes | None, bytes | None]:
+        if isinstance(self._servers, Cluster):
+            return super().insert_and_read(write, other)
+        existing, value = self._servers.run(write[0], self._insert, [_claim(*write), (b"GET", other)])
+        return existing, value
+
     def read(self, name: str) -> Entry | None:
         [reply] = self._servers.run(name, RedisLine.call, [("EVAL", _READ, 1, name)])
         return _entry(*reply) if reply else None
