@@ -115,7 +115,9 @@ class IdempotencyError(HTTPException):
 
     def get_body(self, environ: Any = None, scope: Any = None) -> str:
         if is_browser(environ):
-            return _PAGE.format(*REASONS[self.reason][2:]) + (_LINK.format(self.location) if self.location else "")
+            reason = REASONS[self.reason]
+            page = _PAGE.format(reason.heading, reason.advice)
+            return page + _LINK.format(self.location) if self.location else page
         kind = f"{self.docs_url}#{self.reason}" if self.docs_url else "about:blank"
         problem = {"type": kind, "title": self.name, "status": self.code, "detail": self.description}
         return msgspec.json.encode({**problem, "reason": self.reason}).decode() + "\n"

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from flask import Flask
+from typing_extensions import Unpack
 
 from .apps import Apps
 from .cli import idem_command
@@ -15,7 +15,7 @@ from .errors import ConfigurationError
 from .functions.once import Once
 from .functions.operations import KeyRecord, Operations
 from .layers import around_innermost
-from .options import parse_options, without_app_wide
+from .options import AppOptions, FunctionOptions, ViewOptions, parse_options, without_app_wide
 from .runtime import runtime_of
 from .web.declaring.declare import declaration_of
 from .web.declaring.marks import Cover
@@ -37,13 +37,13 @@ class Idempotency:
     :raises ConfigurationError: An option is wrong.
     """
 
-    def __init__(self, app: Flask | None = None, **options: Any) -> None:
+    def __init__(self, app: Flask | None = None, **options: Unpack[AppOptions]) -> None:
         parse_options(without_app_wide(options))
         self._apps = Apps(options)
         if app is not None:
             self.init_app(app)
 
-    def init_app(self, app: Flask, **options: Any) -> None:
+    def init_app(self, app: Flask, **options: Unpack[AppOptions]) -> None:
         """Set up an app, as in a factory: ``idem.init_app(app)``.
 
         :param options: These win over the constructor's, which win over the config.
@@ -65,9 +65,7 @@ class Idempotency:
         """
         runtime_of(app).resolve()
 
-    def cover(
-        self, *patterns: str, methods: Iterable[str] | None = None, exempt: Iterable[str] | str = (), **options: Any
-    ) -> None:
+    def cover(self, *patterns: str, exempt: Iterable[str] = (), **options: Unpack[ViewOptions]) -> None:
         """Cover routes by their endpoints, such as those of another package::
 
             idem.cover("product.*", "security.register", exempt=["product.export"])
@@ -81,8 +79,8 @@ class Idempotency:
         left_out = (exempt,) if isinstance(exempt, str) else tuple(exempt or ())
         if not all(isinstance(pattern, str) for pattern in (*patterns, *left_out)):
             raise ConfigurationError("idem.cover takes endpoint patterns, as in idem.cover('product.*', 'auth.login').")
-        patterns = () if patterns == ("*",) else patterns
-        self._apps.cover(Cover(patterns, left_out, declaration_of(methods, options)), _is_called_at_import())
+        cover = Cover(() if patterns == ("*",) else patterns, left_out, declaration_of(options))
+        self._apps.register(str(cover), cover)
 
     def scope(self, function: F) -> F:
         """Register the function that says who is calling. It returns text, a number or a UUID, or a tuple of them::
@@ -95,7 +93,7 @@ class Idempotency:
 
         :raises ConfigurationError: The app has begun to serve.
         """
-        self._apps.register("scope", parse_options({"scope": function})["scope"], _is_called_at_import())
+        self._apps.register("@idem.scope", parse_options({"scope": function})["scope"])
         return function
 
     def recover(self, function: F) -> F:
@@ -109,10 +107,12 @@ class Idempotency:
 
         :raises ConfigurationError: The app has begun to serve.
         """
-        self._apps.register("recover", parse_options({"recover": function})["recover"], _is_called_at_import())
+        self._apps.register("@idem.recover", parse_options({"recover": function})["recover"])
         return function
 
-    def once(self, name: str, *, key: Callable[..., object] | None = None, **options: Any) -> Callable[[F], F]:
+    def once(
+        self, name: str, *, key: Callable[..., object] | None = None, **options: Unpack[FunctionOptions]
+    ) -> Callable[[F], F]:
         """Make a function, ``async def`` or not, run once for each key. A duplicate call gets the first result::
 
             @idem.once("ship", key=lambda order_id, carrier: order_id)
@@ -132,7 +132,7 @@ class Idempotency:
             raise ConfigurationError("once takes a name and a key function: @idem.once('ship', key=lambda id: id).")
 
         def decorate(function: F) -> F:
-            once = Once(function, name, key, options, self._apps.current)
+            once = Once(function, name, key, dict(options), self._apps.current)
             return around(around_innermost(function, once.watch), once.flow)  # type: ignore[return-value]
 
         return decorate
@@ -172,7 +172,3 @@ class Idempotency:
 
     def _operations(self) -> Operations:
         return Operations(self._apps.current())
-
-
-def _is_called_at_import() -> bool:
-    return sys._getframe(2).f_code.co_name == "<module>"

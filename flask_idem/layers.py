@@ -26,36 +26,36 @@ _ANY_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 originals: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
-class _Guise:
-    """Is ``new`` to call and ``old`` to look at: a decorator may read its function's arguments, or use it as a key."""
+class _Redirect:
+    """Looks like ``old``, and calls ``new``. A decorator may read its function's attributes, or use it as a key."""
 
     def __init__(self, old: Any, new: Any) -> None:
-        _behind(self).update(old=old, new=new)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _behind(self)["new"](*args, **kwargs)
+        _ends_of(self).update(old=old, new=new)
 
     def __getattribute__(self, name: str) -> Any:
-        return getattr(_behind(self)["new" if name in ("__call__", "__get__") else "old"], name)
+        return getattr(_ends_of(self)["new" if name in ("__call__", "__get__") else "old"], name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _ends_of(self)["new"](*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(_behind(self)["old"], name, value)
+        setattr(_ends_of(self)["old"], name, value)
 
     def __eq__(self, other: object) -> bool:
-        return other is self or other is _behind(self)["old"]
+        return other is self or other is _ends_of(self)["old"]
 
     def __hash__(self) -> int:
-        return hash(_behind(self)["old"])
+        return hash(_ends_of(self)["old"])
 
     def __repr__(self) -> str:
-        return repr(_behind(self)["old"])
+        return repr(_ends_of(self)["old"])
 
-    def __copy__(self) -> _Guise:
+    def __copy__(self) -> _Redirect:
         return self
 
 
-def _behind(guise: _Guise) -> Any:
-    return object.__getattribute__(guise, "__dict__")
+def _ends_of(redirect: _Redirect) -> Any:
+    return object.__getattribute__(redirect, "__dict__")
 
 
 def is_copy(thing: Any) -> bool:
@@ -63,7 +63,7 @@ def is_copy(thing: Any) -> bool:
 
 
 def layers_of(view: Any, *, as_written: bool = True) -> list[Any]:
-    """A view and all that it wraps, outermost first."""
+    """A view and all that it wraps, outermost first. With ``as_written``, our copies give way to their originals."""
     layers: list[Any] = []
     while view is not None and len(layers) < _MAX_LAYERS:
         view = originals[view] if as_written and is_copy(view) else view
@@ -101,8 +101,8 @@ def swapped(thing: Any, old: Any, new: Any) -> Any:
     def copy_of(thing: Any) -> Any:
         if id(thing) in copies or not _leads_to(thing, old, set()):
             return copies.get(id(thing), thing)
-        if type(thing) is _Guise:
-            return _Guise(_behind(thing)["old"], copy_of(_behind(thing)["new"]))
+        if type(thing) is _Redirect:
+            return _Redirect(_ends_of(thing)["old"], copy_of(_ends_of(thing)["new"]))
         if type(thing) is MethodType:
             return MethodType(copy_of(thing.__func__), thing.__self__)
         if type(thing) is partial:
@@ -113,7 +113,7 @@ def swapped(thing: Any, old: Any, new: Any) -> Any:
         return copy_function(thing) if type(thing) is FunctionType else type(thing)(copy_of(thing.__func__))
 
     def held(thing: Any) -> Any:
-        return _Guise(old, new) if thing is old else copy_of(thing)
+        return _Redirect(old, new) if thing is old else copy_of(thing)
 
     def copy_function(function: Any) -> Any:
         # A cell that leads nowhere new stays shared, so the decorator's own state does too.
@@ -143,10 +143,6 @@ def around_innermost(function: Any, plan: Callable[[partial[Any]], Flow]) -> Any
     return function if len(layers) == 1 else swapped(function, layers[-1], around(layers[-1], plan))
 
 
-def cells_of(function: Any) -> list[Any]:
-    return [_value_in(cell) for cell in getattr(function, "__closure__", None) or ()]
-
-
 def _leads_to(thing: Any, goal: Any, seen: set[int]) -> bool:
     if thing is goal or id(thing) in seen:
         return thing is goal
@@ -157,11 +153,12 @@ def _leads_to(thing: Any, goal: Any, seen: set[int]) -> bool:
 def _parts_of(thing: Any) -> list[Any]:
     """What a copy can replace."""
     if type(thing) is FunctionType:
-        return [*cells_of(thing), *(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()]
+        cells = map(_value_in, thing.__closure__ or ())
+        return [*cells, *(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()]
     if type(thing) is partial:
         return [thing.func, *thing.args, *thing.keywords.values()]
-    if type(thing) is _Guise:
-        return [_behind(thing)["new"]]
+    if type(thing) is _Redirect:
+        return [_ends_of(thing)["new"]]
     return [thing.__func__] if type(thing) in _COPYABLE else []
 
 
@@ -172,7 +169,7 @@ def _contents_of(thing: Any) -> Iterable[Any]:
         return _contents_of(thing.__self__)
     if issubclass(kind, (list, tuple, set, dict)):
         return list(thing.values() if issubclass(kind, dict) else thing)
-    if issubclass(kind, (*_COPYABLE, type, ModuleType, LocalProxy, _Guise)):
+    if issubclass(kind, (*_COPYABLE, type, ModuleType, LocalProxy, _Redirect)):
         return ()
     return list(getattr(thing, "__dict__", {}).values())
 

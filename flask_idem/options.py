@@ -5,17 +5,18 @@
 from __future__ import annotations
 
 import difflib
-import math
 import re
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict
 
+import msgspec
 from werkzeug.utils import import_string
 
 from .errors import ConfigurationError
+from .stores.base import Store
 
 if TYPE_CHECKING:
     from regex import Pattern
@@ -27,9 +28,7 @@ RENAMING = ("store", "prefix", "namespace", "scope", "scope_by")
 FORM_FIELD = "idempotency_key"
 
 _MAX_SECONDS = 10 * 366 * 24 * 3600
-_STATUSES = range(200, 600)
 _SCOPE_PARTS = ("caller", "endpoint", "host", "query", "ip")
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
@@ -63,8 +62,20 @@ def variable_of(header: str) -> str:
     return f"HTTP_{header.upper().replace('-', '_')}"
 
 
-def _boolean(value: Any) -> bool:
-    return _BOOLEANS[str(value).strip().lower()]
+def _convert(kind: Any, value: Any) -> Any:
+    """Text is read too, since that is what the environment holds."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, str):
+        value = value.strip().lower()
+    return msgspec.convert(value, kind, strict=False)
+
+
+def _between(kind: type, low: float, high: float | None = None) -> Callable[[Any], Any]:
+    return partial(_convert, Annotated[kind, msgspec.Meta(ge=low, le=high)])
+
+
+_status = _between(int, 200, 599)
 
 
 def _function(value: Any) -> Any:
@@ -72,24 +83,6 @@ def _function(value: Any) -> Any:
     if not callable(function):
         raise TypeError
     return function
-
-
-def _whole(low: int, high: float, value: Any) -> int:
-    number = int(str(value) if isinstance(value, (str, bool, float)) else value)
-    if not low <= number <= high:
-        raise ValueError
-    return number
-
-
-def _seconds(low: float, value: Any) -> float:
-    seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
-    if isinstance(value, bool) or not low <= seconds <= _MAX_SECONDS:
-        raise ValueError
-    return seconds
-
-
-def _word(words: tuple[str, ...], value: Any) -> str:
-    return words[words.index(str(value).strip().lower())]
 
 
 def _items(value: Any) -> list[Any]:
@@ -140,12 +133,14 @@ def _pattern(value: Any) -> Pattern[str] | None:
 
 def _statuses(value: Any) -> frozenset[int]:
     statuses: set[int] = set()
-    if isinstance(value, (int, str, list, tuple, set, frozenset)):
-        for item in [value] if isinstance(value, int) else _items(value):
-            first, _, last = item.partition("-") if isinstance(item, str) else (item, "", "")
-            statuses.update(range(_whole(200, 599, first), _whole(200, 599, last or first) + 1))
-    elif isinstance(value, Container):
-        statuses.update(status for status in _STATUSES if status in value)
+    if isinstance(value, int):
+        value = [value]
+    if isinstance(value, (str, list, tuple, set, frozenset)):
+        for item in _items(value):
+            ends = item.split("-", 1) if isinstance(item, str) else [item]
+            statuses.update(range(_status(ends[0]), _status(ends[-1]) + 1))
+    else:
+        statuses.update(status for status in range(200, 600) if status in value)
     if not statuses:
         raise ValueError
     return frozenset(statuses)
@@ -154,22 +149,18 @@ def _statuses(value: Any) -> frozenset[int]:
 def _fingerprint(value: Any) -> Any:
     if callable(value):
         return value
-    return False if _BOOLEANS.get(str(value).lower()) is False else _word(("content", "bytes"), value)
+    return {"content": "content", "bytes": "bytes", "false": False, "0": False}[str(value).lower()]
 
 
 def _scope_by(value: Any) -> tuple[str, ...]:
-    parts = {_word(_SCOPE_PARTS, part) for part in _items(value)}
-    return tuple(part for part in _SCOPE_PARTS if part in parts)
+    # The order is fixed, since stored names depend on it.
+    return tuple(sorted({part.lower() for part in map(str, _items(value))}, key=_SCOPE_PARTS.index))
 
 
 def _namespace(value: Any) -> str | None:
     if not isinstance(value, (str, int, float)):
         raise TypeError
     return str(value) or None
-
-
-def _optional(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda value: None if value is None else parse(value)
 
 
 class Option(NamedTuple):
@@ -180,22 +171,26 @@ class Option(NamedTuple):
     for_functions: bool
 
 
-def _option(default: Any, parse: Callable[[Any], Any], takes: str, *, functions: bool = False) -> Any:
-    return field(default=default, metadata={"option": Option(parse, takes, functions)})
+def _option(default: Any, parse: Callable[[Any], Any], takes: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "takes": takes})
+
+
+def _optional(parse: Callable[[Any], Any], takes: str) -> Any:
+    return _option(None, lambda value: None if value is None else parse(value), takes)
 
 
 def _choice(*words: str) -> Any:
     takes = f"{', '.join(map(repr, words[:-1]))} or {words[-1]!r}"
-    return _option(words[0], partial(_word, words), takes, functions=True)
+    return _option(words[0], partial(_convert, Literal[words]), takes)
 
 
 def _switch() -> Any:
-    return _option(False, _boolean, "True or False", functions=True)
+    return _option(False, partial(_convert, bool), "True or False")
 
 
-def _duration(default: float | None, low: float) -> Any:
-    takes = f"a timedelta or a number of seconds, {'above' if low else 'from'} zero and up to ten years"
-    return _option(default, partial(_seconds, low), takes, functions=True)
+def _duration(default: float | None, low: float = 0.001) -> Any:
+    takes = f"a timedelta or a number of seconds, from {low} and up to ten years"
+    return _option(default, _between(float, low, _MAX_SECONDS), takes)
 
 
 DEFAULT_KEY = KeySource("header", "Idempotency-Key", aliases=("X-Idempotency-Key",))
@@ -212,21 +207,21 @@ class Policy:
         "a header's name, a function, from_header(...), from_json(...), from_route(...), from_form(), or a list",
     )
     required: bool | Callable[[], object] = _option(
-        True, lambda value: value if callable(value) else _boolean(value), "True, False or a function"
+        True, lambda value: value if callable(value) else _convert(bool, value), "True, False or a function"
     )
-    max_key_length: int = _option(255, partial(_whole, 1, 4096), "a whole number from 1 to 4096")
-    key_pattern: Pattern[str] | None = _option(None, _optional(_pattern), "a valid regular expression")
+    max_key_length: int = _option(255, _between(int, 1, 4096), "a whole number from 1 to 4096")
+    key_pattern: Pattern[str] | None = _optional(_pattern, "a valid regular expression")
     on_duplicate: Literal["replay"] | int = _option(
         "replay",
-        lambda value: "replay" if str(value).lower() == "replay" else _whole(200, 599, value),
+        lambda value: "replay" if str(value).lower() == "replay" else _status(value),
         "'replay' or a status from 200 to 599",
     )
-    ttl: float = _duration(24 * 3600.0, 0.001)
-    lease: float = _duration(30.0, 0.001)
+    ttl: float = _duration(24 * 3600.0)
+    lease: float = _duration(30.0)
     on_crash: Literal["hold", "rerun"] = _choice("hold", "rerun")
     on_error: Literal["hold", "release"] = _choice("hold", "release")
     resumable: bool = _switch()
-    recover: Callable[..., object] | None = _option(None, _optional(_function), _FUNCTION)
+    recover: Callable[..., object] | None = _optional(_function, _FUNCTION)
     #: ``None`` leaves it to the key's source.
     wait: float | None = _duration(None, 0)
     store_statuses: frozenset[int] = _option(
@@ -237,30 +232,95 @@ class Policy:
     fingerprint: Literal["content", "bytes", False] | Callable[..., object] = _option(
         "content", _fingerprint, "'content', 'bytes', False or a function"
     )
-    scope: Callable[[], object] | None = _option(None, _optional(_function), _FUNCTION)
+    scope: Callable[[], object] | None = _optional(_function, _FUNCTION)
     scope_by: tuple[str, ...] = _option(
         ("caller", "endpoint"), _scope_by, f"some of {', '.join(map(repr, _SCOPE_PARTS))}"
     )
     ignore_headers: frozenset[str] = _option(frozenset(), _headers, "a list of header names")
-    namespace: str | None = _option(None, _optional(_namespace), "text or a number", functions=True)
-    max_request_bytes: int = _option(256 * 2**20, partial(_whole, 0, math.inf), "a whole number of bytes")
-    max_response_bytes: int = _option(
-        2**20, partial(_whole, 0, 16 * 2**20), "a whole number of bytes up to 16 MiB", functions=True
-    )
+    namespace: str | None = _optional(_namespace, "text or a number")
+    max_request_bytes: int = _option(256 * 2**20, _between(int, 0), "a whole number of bytes")
+    max_response_bytes: int = _option(2**20, _between(int, 0, 16 * 2**20), "a whole number of bytes up to 16 MiB")
     fail_open: bool = _switch()
     transaction: bool = _switch()
     mode: Literal["enforce", "observe", "off"] = _choice("enforce", "observe", "off")
-    previous: Mapping[str, Any] | None = _option(
-        None, _optional(_previous), f"a dict with the old values of some of {', '.join(RENAMING)}", functions=True
+    previous: Mapping[str, Any] | None = _optional(
+        _previous, f"a dict with the old values of some of {', '.join(RENAMING)}"
     )
 
 
-OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Policy)}
+Seconds = float | timedelta
+#: A function that takes no arguments, or its import path.
+Function = Callable[[], object] | str
+Key = Function | KeySource
+
+
+class _SharedOptions(TypedDict, total=False):
+    """The options that a function under ``once`` inherits from its app."""
+
+    ttl: Seconds
+    lease: Seconds
+    on_crash: Literal["hold", "rerun"]
+    on_error: Literal["hold", "release"]
+    resumable: bool
+    wait: Seconds
+    namespace: str | float | None
+    max_response_bytes: int
+    fail_open: bool
+    transaction: bool
+    mode: Literal["enforce", "observe", "off"]
+    previous: Mapping[str, Any] | None
+
+
+class FunctionOptions(_SharedOptions, total=False):
+    """The keywords of ``once``."""
+
+    recover: Callable[..., object] | str | None
+    fingerprint: Literal["content", "bytes", False] | Callable[..., object]
+
+
+class RouteOptions(FunctionOptions, total=False):
+    """What an app may write for each field of :class:`Policy`."""
+
+    key: Key | Sequence[Key]
+    required: bool | Callable[[], object]
+    max_key_length: int
+    key_pattern: str | re.Pattern[str] | Pattern[str] | None
+    on_duplicate: Literal["replay"] | int
+    store_statuses: Container[int] | int | str
+    scope: Function | None
+    scope_by: Iterable[str]
+    ignore_headers: Iterable[str]
+    max_request_bytes: int
+
+
+class ViewOptions(RouteOptions, total=False):
+    """The keywords of ``idempotent``, ``webhook`` and ``cover``."""
+
+    methods: Iterable[str] | None
+
+
+class AppOptions(RouteOptions, total=False):
+    """The keywords of ``Idempotency`` and ``init_app``."""
+
+    store: Store | str | None
+    prefix: str | None
+    secret: str | bytes | None
+    encryption_keys: Iterable[str | bytes] | bytes | None
+    docs_url: str | None
+
+
+OPTIONS = {
+    each.name: Option(**each.metadata, for_functions=each.name in _SharedOptions.__optional_keys__)
+    for each in fields(Policy)
+}
 
 
 def parse_options(options: Mapping[str, Any], *, from_config: bool = False) -> dict[str, Any]:
     """The options as :class:`Policy` holds them. A bad one is an error that names it."""
-    label: Callable[[str], str] = (lambda name: f"IDEM_{name.upper()}") if from_config else str
+
+    def label(name: str) -> str:
+        return f"IDEM_{name.upper()}" if from_config else name
+
     parsed = {}
     for name, value in options.items():
         if name not in OPTIONS:
@@ -269,14 +329,14 @@ def parse_options(options: Mapping[str, Any], *, from_config: bool = False) -> d
             raise ConfigurationError(f"{label(name)} is not an option here. {hint}")
         try:
             parsed[name] = OPTIONS[name].parse(value)
-        except (ValueError, TypeError, KeyError, ImportError) as error:
+        except (ValueError, TypeError, KeyError, ImportError, msgspec.ValidationError) as error:
             given = repr(value) if name != "previous" else _outline(value, error)
             raise ConfigurationError(f"{label(name)} must be {OPTIONS[name].takes}, not {given}.") from error
     return parsed
 
 
 def _outline(previous: object, error: Exception) -> str:
-    """Not the values, since an old store's URL may hold a password."""
+    """Describe a bad ``previous=`` without its values, since an old store's URL may hold a password."""
     if isinstance(error, ConfigurationError):
         return f"this one, where {str(error).rstrip('.')}"
     return f"one with {list(previous)}" if isinstance(previous, Mapping) else f"a {type(previous).__name__}"

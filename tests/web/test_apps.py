@@ -38,12 +38,6 @@ def label_of(app):
     return label
 
 
-def at_import(source, **names):
-    lines = "idem.scope(lambda: {0!r}); idem.recover(lambda: {0!r}); idem.cover('pay', namespace={0!r})"
-    exec(source.format(**{label: lines.format(label) for label in "ab"}), names := {"new_app": new_app, **names})
-    return names
-
-
 def after_init(idem, label):
     idem.init_app(app := new_app())
     label and give(idem, label)
@@ -65,28 +59,15 @@ def in_its_context(idem, label):
     return app
 
 
-def in_an_object(idem, label):
-    holder = {"app": new_app()}
-    idem.init_app(holder["app"])
-    label and give(idem, label)
-    return holder["app"]
-
-
-FACTORIES = [after_init, before_init, in_its_context, in_an_object]
-
-
 @pytest.mark.parametrize("serves_at_once", [False, True])
-@pytest.mark.parametrize("labels", [("a", "b"), ("a", None), (None, "b")])
-@pytest.mark.parametrize("second_factory", FACTORIES)
-@pytest.mark.parametrize("first_factory", FACTORIES)
-def test_an_app_neither_takes_nor_replaces_what_is_anothers(
-    idem, first_factory, second_factory, labels, serves_at_once
-):
-    first = first_factory(idem, labels[0])
-    if serves_at_once:
-        send(first.test_client())
-    second = second_factory(idem, labels[1])
-    assert (label_of(first), label_of(second)) == labels
+@pytest.mark.parametrize("factory", [after_init, before_init, in_its_context])
+def test_each_app_of_a_factory_has_its_own(idem, factory, serves_at_once):
+    apps = []
+    for label in "abc":
+        apps.append(factory(idem, label))
+        if serves_at_once:
+            send(apps[-1].test_client())
+    assert list(map(label_of, apps)) == list("abc")
 
 
 def test_a_factory_that_registers_before_it_makes_its_app(idem):
@@ -98,47 +79,67 @@ def test_a_factory_that_registers_before_it_makes_its_app(idem):
     assert [label_of(app) for app in [create_app(label) for label in "abc"]] == list("abc")
 
 
-def test_what_a_module_registers_first_serves_every_app_without_its_own(idem):
-    at_import("{a}", idem=idem)
-    assert [label_of(after_init(idem, label)) for label in (None, "own", None)] == ["a", "own", "a"]
+@pytest.mark.parametrize("factory", [after_init, before_init, in_its_context])
+def test_a_module_that_a_factory_imports_once_serves_all_of_its_apps(idem, factory):
+    apps = [factory(idem, label) for label in ("a", None, None)]
+    assert list(map(label_of, apps)) == list("aaa")
 
 
-@pytest.mark.parametrize("imports_first", [False, True])
-def test_a_module_that_a_factory_imports_serves_all_apps_of_that_factory(idem, imports_first):
-    modules = ["{a}"]
-
-    def create_app():
-        app = new_app("api")
-        imports_first or idem.init_app(app)
-        modules and at_import(modules.pop(), idem=idem)
-        imports_first and idem.init_app(app)
-        return app
-
-    apps = [after_init(idem, None), create_app(), create_app(), after_init(idem, None)]
-    assert list(map(label_of, apps)) == [None, "a", "a", None]
+def test_a_registration_serves_each_app_without_its_own(idem):
+    apps = [after_init(idem, label) for label in ("a", None, "b", None)]
+    assert list(map(label_of, apps)) == list("abbb")
 
 
-@pytest.mark.parametrize(
-    ("source", "expected"),
-    [
-        ("idem.init_app(x); idem.init_app(y)\n{a}", ("a", "a")),
-        ("idem.init_app(x)\n{a}\nidem.init_app(y)\n{b}", ("a", "b")),
-        ("idem.init_app(x); idem.init_app(y)\nwith x.app_context(): {a}", ("a", None)),
-        ("idem.init_app(x); idem.init_app(y)\nwith y.app_context(): {b}\nwith x.app_context(): {a}", ("a", "b")),
-    ],
-)
-def test_two_apps_in_one_module(idem, source, expected):
-    module = at_import(f"x, y = new_app('x'), new_app('y')\n{source}", idem=idem)
-    assert (label_of(module["x"]), label_of(module["y"])) == expected
-
-
-def test_a_helper_that_is_given_the_earlier_app(idem):
-    def set_up(app):
-        idem.scope(lambda: "a")
-
+def test_inside_an_app_context_it_serves_that_app_alone(idem):
     first, second = after_init(idem, None), after_init(idem, None)
-    set_up(first)
-    assert ["scope" in app.extensions["idem"].keywords for app in (first, second)] == [True, False]
+    with first.app_context():
+        give(idem, "a")
+    idem.init_app(later := new_app("admin"))
+    assert list(map(label_of, [first, second, later])) == ["a", None, None]
+
+
+@pytest.mark.parametrize("factory", [after_init, before_init])
+def test_a_factory_that_is_called_inside_an_earlier_apps_context(idem, factory):
+    first = factory(idem, "a")
+    with first.app_context():
+        second = factory(idem, "b")
+    assert (label_of(first), label_of(second)) == ("a", "b")
+
+
+def test_a_factory_works_again_after_a_bad_setting(idem):
+    give(idem, "a")
+    with pytest.raises(ConfigurationError, match="ttl must be"):
+        idem.init_app(new_app(), ttl=0)
+    assert label_of(before_init(idem, "b")) == "b"
+
+
+def test_a_keyword_of_init_app_is_the_apps_own(idem):
+    idem.init_app(first := new_app(), scope=lambda: "own")
+    second = after_init(idem, None)
+    idem.scope(lambda: "shared")
+    assert [app.extensions["idem"].keywords["scope"]() for app in (first, second)] == ["own", "shared"]
+
+
+def test_a_modules_cover_and_a_factorys_both_count(idem):
+    idem.cover(ttl=5)
+    for app in [after_init(idem, label) for label in "ab"]:
+        policy = app.extensions["idem"].resolve().routes["pay", "POST"].policy
+        assert (policy.ttl, policy.namespace) == (5, label_of(app))
+
+
+def test_another_function_that_may_be_meant_for_either_app(idem):
+    idem.scope(lambda: "for all")
+    first = after_init(idem, None)
+    idem.scope(lambda: "for the first, or the second")
+    after_init(idem, None)
+    with pytest.raises(ConfigurationError, match="given twice"):
+        idem.resolve(first)
+
+
+def test_the_same_cover_twice_before_init_app(idem):
+    idem.cover()
+    with pytest.raises(ConfigurationError, match="given twice"):
+        idem.cover(required=False)
 
 
 def test_two_scope_functions_for_one_app(idem):
@@ -149,15 +150,30 @@ def test_two_scope_functions_for_one_app(idem):
 
 
 def test_a_cover_without_init_app(idem):
-    def create_app():
-        app = new_app()
-        app.testing = True
-        idem.cover()
-        return app
-
-    with pytest.raises(ConfigurationError, match="init_app"):
-        send(create_app().test_client())
+    app = new_app()
+    app.testing = True
+    idem.cover()
+    try:
+        with pytest.raises(ConfigurationError, match="init_app"):
+            send(app.test_client())
+    finally:
+        idem.init_app(new_app())
     assert send(new_app("unrelated").test_client()).text == "ok"
+
+
+def test_a_cover_in_the_context_of_an_app_without_init_app(idem):
+    app = new_app()
+    app.testing = True
+    with app.app_context():
+        idem.cover()
+    with pytest.raises(ConfigurationError, match="lacks Idempotency"):
+        send(app.test_client())
+
+
+def test_a_cover_on_an_object_that_is_dropped_without_init_app(caplog):
+    Idempotency().cover()
+    gc.collect()
+    assert "init_app(app) never was" in caplog.text
 
 
 def test_a_cover_after_the_first_request(idem):

@@ -5,7 +5,7 @@ import pytest
 from flask import Flask
 from flask.views import MethodView, View
 
-from flask_idem import Blueprint, ConfigurationError, Idempotency, exempt, from_route, idempotent
+from flask_idem import Blueprint, ConfigurationError, Idempotency, exempt, from_route, idempotent, webhook
 
 from .helpers import fate, make_app, send, twice
 
@@ -78,6 +78,48 @@ def test_a_decorator_above_the_route(app, client, runs):
     assert twice(client, method="PUT") == [201, "replayed"]
 
 
+@pytest.mark.parametrize("by", ["blueprint", "cover", "view"])
+@pytest.mark.parametrize(
+    "loosen",
+    [exempt, webhook, idempotent(required=False), idempotent(mode="off"), idempotent(on_error="release")],
+)
+def test_a_declaration_above_the_route_may_not_loosen_another(runs, by, loosen):
+    app = Flask(__name__)
+    idem = Idempotency(app, store="memory://")
+    blueprint = Blueprint("shop", __name__)
+    view = idempotent(runs) if by == "view" else runs
+    blueprint.add_url_rule("/", "view", view, methods=["POST"])
+    loosen(view)
+    if by == "blueprint":
+        blueprint.idempotent()
+    elif by == "cover":
+        idem.cover()
+    app.register_blueprint(blueprint)
+    assert "Write it below @route" in raised_by_post(app)
+    assert runs.count == 0
+
+
+def test_above_the_route_it_may_loosen_what_nothing_else_covers(app, client):
+    idempotent(required=False)(app.post("/", endpoint="optional")(lambda: "ok"))
+    exempt(app.post("/free")(lambda: "ok"))
+    assert (fate(send(client, key=None)), twice(client)) == (200, [200, "replayed"])
+    assert app.extensions["idem"].coverage.routes["<lambda>", "POST"].exempt
+
+
+@pytest.mark.parametrize("is_decorated", [False, True])
+def test_above_the_route_it_may_add_options_but_not_move_a_blueprints_gate(app, client, is_decorated):
+    def view():
+        return "ok"
+
+    blueprint = idempotent(Blueprint("shop", __name__))
+    idempotent(on_duplicate=409)(blueprint.post("/")(decorator(view) if is_decorated else view))
+    app.register_blueprint(blueprint)
+    if is_decorated:
+        assert "Write it below @route" in raised_by_post(app)
+    else:
+        assert twice(client) == [200, "duplicate"]
+
+
 def test_one_function_wrapped_for_two_routes_keeps_their_options_apart(app, client, cover):
     def view():
         return "ok"
@@ -126,12 +168,11 @@ def test_exempt_views_and_blueprints(app):
     outer.idempotent()
     route_all(outer, "/below", exempt)
     route_all(outer, "/both", lambda view: exempt(idempotent(view)))
-    exempt(outer.post("/above")(lambda: "ok"))
     route_all(inner, "/nested")
     route_all(inner, "/again", idempotent(methods=["POST"]))
     outer.register_blueprint(inner)
     app.register_blueprint(outer)
-    assert [send(app.test_client(), path, None).text for path in ("/below", "/both", "/above", "/nested")] == ["ok"] * 4
+    assert [send(app.test_client(), path, None).text for path in ("/below", "/both", "/nested")] == ["ok"] * 3
     assert covered_verbs(app, "/again") == ["POST"]
 
 

@@ -1,6 +1,5 @@
 """A blueprint's, a class's or a cover's gate stands inside all of the view's decorators."""
 
-import gc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, partialmethod, update_wrapper, wraps
 
@@ -304,14 +303,13 @@ def test_a_method_that_is_no_function_fails_at_start_up(covering, pay):
         app.idem.resolve(app)
 
 
-def test_a_shared_function_in_a_frozen_heap(covering, pay):
-    app = covering(pay)
-    app.add_url_rule("/loose", "loose", exempt(pay), methods=["POST"])
-    gc.freeze()
-    try:
-        assert twice(app.test_client()) == [201, "replayed"]
-    finally:
-        gc.unfreeze()
+@pytest.mark.parametrize("loosen", [exempt, idempotent(required=False)])
+def test_a_factory_that_loosens_one_route_of_a_shared_function(covering, pay, loosen):
+    apps = [covering(pay) for _ in range(3)]
+    for app in apps:
+        app.add_url_rule("/loose", "loose", loosen(pay), methods=["POST"])
+    for app in reversed(apps):
+        assert [fate(send(app.test_client(), path, None)) for path in ("/", "/loose")] == ["key_missing", 201]
 
 
 def test_a_view_that_is_replaced_after_the_first_request(covering, pay):
@@ -337,19 +335,23 @@ def test_two_declarations_above_one_route(app, client, pay):
 
 
 @pytest.mark.parametrize("loosen", [exempt, idempotent(required=False)])
-@pytest.mark.parametrize("other", ["route", "app", "dead app", "unregistered blueprint"])
+@pytest.mark.parametrize("other", ["route", "app that has started"])
 def test_a_shared_function_is_loosened_only_where_that_is_said(covering, pay, loosen, other):
     app = covering(pay)
-    owner = {"route": app, "unregistered blueprint": Blueprint("internal", __name__)}.get(other) or make_app()
+    owner = app if other == "route" else make_app()
     owner.add_url_rule("/loose", "loose", loosen(pay), methods=["POST"])
-    if other == "dead app":
-        assert send(owner.test_client(), "/loose", None).status_code == 201
-        del owner
-        gc.collect()
+    assert send(owner.test_client(), "/loose", None).status_code == 201
     assert fate(send(app.test_client(), key=None)) == "key_missing"
     assert twice(app.test_client()) == [201, "replayed"]
-    if other in ("route", "app"):
-        assert send(owner.test_client(), "/loose", None).status_code == 201
+
+
+@pytest.mark.parametrize("loosen", [exempt, idempotent(required=False)])
+@pytest.mark.parametrize("other", [make_app, lambda: Blueprint("internal", __name__)])
+def test_a_loose_wrapper_with_no_known_route_fails_at_start_up(covering, pay, loosen, other):
+    app = covering(pay)
+    other().add_url_rule("/loose", "loose", loosen(pay), methods=["POST"])
+    with pytest.raises(ConfigurationError, match="made for another app"):
+        app.idem.resolve(app)
 
 
 @pytest.mark.parametrize("loosen", [exempt, idempotent(required=False), idempotent(mode="off")])
@@ -374,7 +376,8 @@ def test_an_app_without_the_extension_may_share_a_covered_view(covering, pay, is
     apps = [covering(view), make_app(), Flask("bare")]
     apps[1].add_url_rule("/", "pay", idempotent(view), methods=["POST"])
     apps[2].add_url_rule("/", "pay", view, methods=["POST"])
-    assert twice(apps[2].test_client()) == [201, 201]
+    assert fate(send(apps[2].test_client())) == 500  # Until its app starts, the wrapper may be one above @route.
+    apps[1].extensions["idem"].resolve()
     assert [twice(app.test_client()) for app in apps] == [[201, "replayed"], [201, "replayed"], [201, 201]]
 
 

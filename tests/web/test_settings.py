@@ -1,12 +1,18 @@
 import re
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
+from dataclasses import fields
 from datetime import timedelta
+from http import HTTPStatus
+from pathlib import Path
 
 import pytest
 from flask import Flask
 
 from flask_idem import ConfigurationError, Idempotency, from_form, idempotent
+from flask_idem.options import APP_WIDE, AppOptions, Policy, ViewOptions
 from flask_idem.stores import MemoryStore
 
 from .helpers import fate, make_app, send, twice
@@ -69,6 +75,52 @@ def test_bad_config(new_app, config, message):
     with pytest.raises(ConfigurationError, match=re.escape(message)) as caught:
         Idempotency(new_app(**config))
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_status_may_be_an_enum(app, client, cover):
+    cover(on_duplicate=HTTPStatus.CONFLICT, store_statuses=[HTTPStatus.CREATED])
+    assert twice(client) == [201, "duplicate"]
+
+
+def test_the_typed_options_are_those_of_the_policy():
+    names = {field.name for field in fields(Policy)}
+    assert set(ViewOptions.__annotations__) == {*names, "methods"}
+    assert set(AppOptions.__annotations__) == {*names, *APP_WIDE}
+
+
+TYPED = """
+import re
+from datetime import timedelta
+from flask import Flask
+from flask_idem import Blueprint, Idempotency, from_json, idempotent, webhook
+
+app = Flask(__name__)
+idem = Idempotency(store="memory://", ttl=timedelta(days=1), scope="shop:caller")
+idem.init_app(app, encryption_keys=["a"], key_pattern=re.compile("a"))
+idem.cover("a.*", exempt="a.b", methods=["PUT"], mode="observe", required=lambda: True)
+idem.once("ship", key=lambda id: id, resumable=True, fingerprint=lambda id: id)
+Blueprint("a", __name__).idempotent(store_statuses=range(200, 500), scope_by=["caller"])
+number: int = idempotent(key=[from_json("id"), "X-Key"], on_duplicate=409)(len)("a")
+number = webhook(len, ttl=60)("a")
+idempotent(tll=60)  # wrong
+idempotent(store="memory://")  # wrong
+webhook(on_error="retry")  # wrong
+Blueprint("a", __name__).idempotent(fail_open="yes")  # wrong
+idem.cover(mode="watch")  # wrong
+idem.once("ship", required=False)  # wrong
+idem.init_app(app, methods=["POST"])  # wrong
+Idempotency(lease="long")  # wrong
+"""
+
+
+@pytest.mark.slow
+def test_mypy_catches_a_wrong_option(tmp_path):
+    pytest.importorskip("mypy")
+    (sample := tmp_path / "sample.py").write_text(TYPED)
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", sample]
+    report = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False).stdout
+    wrong = {number for number, line in enumerate(TYPED.splitlines(), 1) if line.endswith("# wrong")}
+    assert set(map(int, re.findall(r"sample\.py:(\d+): error", report))) == wrong, report
 
 
 def test_options_as_text_from_the_environment(new_app, monkeypatch):

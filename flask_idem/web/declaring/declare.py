@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from functools import partial
 from typing import Any, Protocol, TypeVar, overload
 
 import flask
 from flask.views import View
+from typing_extensions import Unpack
 
 from ...errors import ConfigurationError
-from ...options import KeySource, parse_options
+from ...options import KeySource, ViewOptions, parse_options
 from . import guards
 from .entrances import entrance
 from .marks import UNSAFE_METHODS, Declaration, Mark, attach, detach
 
 T = TypeVar("T")
 
-_WEBHOOK: dict[str, Any] = {
+_WEBHOOK: ViewOptions = {
     "key": KeySource("header", "Webhook-Id"),
     # The app's rules for its own clients' keys are not a sender's.
     "required": True,
@@ -39,10 +40,10 @@ class Decorator(Protocol):
 
 
 @overload
-def idempotent(*, methods: Iterable[str] | None = None, **options: Any) -> Decorator: ...
+def idempotent(**options: Unpack[ViewOptions]) -> Decorator: ...
 @overload
-def idempotent(target: T, /, *, methods: Iterable[str] | None = None, **options: Any) -> T: ...
-def idempotent(target: Any = None, /, *, methods: Iterable[str] | None = None, **options: Any) -> Any:
+def idempotent(target: T, /, **options: Unpack[ViewOptions]) -> T: ...
+def idempotent(target: Any = None, /, **options: Unpack[ViewOptions]) -> Any:
     """Cover a view function, a class-based view, one of its methods, or any blueprint::
 
         @app.post("/orders")
@@ -53,15 +54,15 @@ def idempotent(target: Any = None, /, *, methods: Iterable[str] | None = None, *
     :param options: Any of :doc:`options`.
     :raises ConfigurationError: An option is wrong, or the function is called outside a request.
     """
-    declaration = declaration_of(methods, options)
+    declaration = declaration_of(options)
     return partial(_apply, declaration) if target is None else _apply(declaration, target)
 
 
 @overload
-def webhook(*, methods: Iterable[str] | None = None, **options: Any) -> Decorator: ...
+def webhook(**options: Unpack[ViewOptions]) -> Decorator: ...
 @overload
-def webhook(target: T, /, *, methods: Iterable[str] | None = None, **options: Any) -> T: ...
-def webhook(target: Any = None, /, *, methods: Iterable[str] | None = None, **options: Any) -> Any:
+def webhook(target: T, /, **options: Unpack[ViewOptions]) -> T: ...
+def webhook(target: Any = None, /, **options: Unpack[ViewOptions]) -> Any:
     """:func:`idempotent` for a receiver of webhooks, to whom losing an event is worse than finishing it twice::
 
         @app.post("/webhooks")
@@ -75,7 +76,7 @@ def webhook(target: Any = None, /, *, methods: Iterable[str] | None = None, **op
     :param options: Any of :doc:`options`, in place of those.
     :raises ConfigurationError: An option is wrong.
     """
-    return idempotent(target, methods=methods, **{**_WEBHOOK, **options})
+    return idempotent(target, **(_WEBHOOK | options))
 
 
 def exempt(target: T) -> T:
@@ -88,10 +89,10 @@ def exempt(target: T) -> T:
     :raises ConfigurationError: The target is none of those.
     """
     _check_target(target, "exempt")
-    mark = Mark(Declaration(exempt=True), target)
+    mark = Mark(Declaration(None, {}, exempt=True), target)
     if not isinstance(target, (type, flask.Blueprint)):
-        # A wrapper of its own, so that it is this route that is exempt, and not each that has the function.
-        mark.holder, mark.wraps = entrance(target, mark), True  # type: ignore[arg-type]
+        # With a wrapper of its own, only this route is exempt, and not every route of the function.
+        mark.holder = entrance(mark.holder, mark)
     attach(mark)
     return mark.holder  # type: ignore[no-any-return]
 
@@ -100,17 +101,17 @@ class IdempotentMixin:
     """Gives any blueprint class the :meth:`idempotent` method: ``class Mine(IdempotentMixin, APIBlueprint)``."""
 
     @overload
-    def idempotent(self, /, *, methods: Iterable[str] | None = None, **options: Any) -> Decorator: ...
+    def idempotent(self, /, **options: Unpack[ViewOptions]) -> Decorator: ...
     @overload
     def idempotent(self, view: T, /) -> T: ...
-    def idempotent(self, view: Any = None, /, *, methods: Iterable[str] | None = None, **options: Any) -> Any:
+    def idempotent(self, view: Any = None, /, **options: Unpack[ViewOptions]) -> Any:
         """Called alone, cover this blueprint and those nested in it. Used as a decorator, cover that view only::
 
             orders.idempotent(methods=["POST", "DELETE"])
 
         It takes what :func:`~flask_idem.idempotent` takes, and must be called before the blueprint is registered.
         """
-        declaration = declaration_of(methods, options)
+        declaration = declaration_of(options)
         if view is not None:
             return _apply(declaration, view)
         _check_target(self, "idempotent")
@@ -127,7 +128,9 @@ class Blueprint(IdempotentMixin, flask.Blueprint):
     """A :class:`flask.Blueprint` with :meth:`~IdempotentMixin.idempotent`: ``Blueprint("orders", __name__)``."""
 
 
-def declaration_of(methods: Any, options: dict[str, Any]) -> Declaration:
+def declaration_of(keywords: Mapping[str, Any]) -> Declaration:
+    options = dict(keywords)
+    methods = options.pop("methods", None)
     if methods is None:
         return Declaration(None, parse_options(options))
     is_list = isinstance(methods, Iterable) and not isinstance(methods, str)
@@ -140,12 +143,13 @@ def declaration_of(methods: Any, options: dict[str, Any]) -> Declaration:
 def _check_target(target: object, name: str) -> None:
     is_view = issubclass(target, View) if isinstance(target, type) else callable(target)
     if isinstance(target, flask.Flask) or not (is_view or isinstance(target, flask.Blueprint)):
-        hint = " Options are keywords, as in idempotent(methods=['POST'])." if name == "idempotent" else ""
-        hint = " For a class that is no flask.views.View, use idem.cover(...)." if isinstance(target, type) else hint
-        raise ConfigurationError(f"{name} applies to a view or a blueprint, not to {target!r}.{hint}")
+        raise ConfigurationError(
+            f"{name} applies to a view or a blueprint, not to {target!r}. Options are keywords, as in"
+            " idempotent(methods=['POST']). For a class that is no flask.views.View, use idem.cover(...)."
+        )
     if isinstance(target, flask.Blueprint):
         try:
-            target._check_setup_finished(name)
+            target.record(lambda state: None)  # Flask refuses this once the blueprint is registered.
         except AssertionError as error:
             advice = f"To cover a blueprint that is registered, use idem.cover('{target.name}.*', exempt=[...])."
             raise AssertionError(f"{error}\n{advice}") from None
@@ -160,7 +164,7 @@ def _apply(declaration: Declaration, target: Any) -> Any:
     if isinstance(target, type):
         _guard_views_of(target, mark)
     else:
-        mark.holder, mark.wraps = _wrap(target, mark), True
+        mark.holder = _wrap(target, mark)
     attach(mark)
     guards.watch(mark)
     return mark.holder
@@ -174,7 +178,7 @@ def _mark_blueprint(declaration: Declaration, blueprint: Any) -> Mark:
 
 
 def _guard_views_of(cls: Any, mark: Mark) -> None:
-    """Such a wrapper is never the gate. It fails loudly if a decorator has hidden the class from the URL map."""
+    """Wrap each view that the class makes, so that it fails loudly if a decorator hides the class from the URL map."""
     own = vars(cls).get("as_view")
 
     def as_view(subclass: Any, *args: Any, **kwargs: Any) -> Any:

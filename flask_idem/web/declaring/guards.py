@@ -7,14 +7,14 @@ import weakref
 from flask import Flask, current_app, has_request_context, request, request_started
 
 from ...errors import ConfigurationError
-from .marks import UNSAFE_METHODS, Census, Mark, view_marks
+from .marks import UNSAFE_METHODS, Mark, inherited_marks, marks_above, note_routed
 
 NOT_THROUGH_WSGI = (
     "This view is idempotent, but the request did not come through Flask-Idem's WSGI middleware. Send it through the"
     " app or its test client, and wrap app.wsgi_app rather than replace it."
 )
 
-# A mark put on after routing runs none of our code. Only a signal can notice that its app lacks the extension.
+# A declaration above @route runs none of our code, so only a signal can notice that its app lacks the extension.
 _watched: weakref.WeakSet[Mark] = weakref.WeakSet()
 
 
@@ -57,7 +57,7 @@ def watch(mark: Mark) -> None:
 
 
 def stand_down(app: Flask) -> None:
-    """Spare the requests of an app that has the extension. A wrapper that is routed can speak for itself."""
+    """Take the checks off an app that has the extension. A wrapper that has a route makes its own, in check_bypass."""
     for name, hooks in app.before_request_funcs.items():
         app.before_request_funcs[name] = [hook for hook in hooks if hook is not require_extension]
     _watched.difference_update([mark for mark in _watched if mark.routed])
@@ -67,7 +67,8 @@ def stand_down(app: Flask) -> None:
 
 def _check_app(app: Flask) -> None:
     if "idem" not in app.extensions:
-        census, view = Census(app), app.view_functions.get(request.endpoint or "")
-        levels = view_marks(view, request.method, lambda mark: mark.declaration.exempt or census.has_route(mark))
-        if any(not mark.declaration.exempt for level in levels for mark in level):
+        note_routed(app.view_functions)
+        view = app.view_functions.get(request.endpoint or "")
+        marks = marks_above(view) + [mark for level in inherited_marks(view, request.method) for mark in level]
+        if any(not mark.declaration.exempt for mark in marks):
             require_extension()

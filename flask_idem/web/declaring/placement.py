@@ -1,4 +1,8 @@
-"""Where a route's gate stands, and where its view begins."""
+"""Where a route's gate stands, and where its view begins.
+
+Each of the two is an entrance: a wrapper that is known by its ``post``. An ``@idempotent`` below ``@route`` is one
+already. Start-up adds one just around the app's own function, and one around everything for a mark above ``@route``.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,13 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from flask import Flask, Response, has_request_context
+from flask.views import MethodView
 
 from ...errors import ConfigurationError
 from ...layers import has_way_in, hides_a_function, is_copy, layers_of, originals, swapped
 from ..cors import cors_decorator_in
 from .entrances import entrance
-from .marks import Mark, class_of, handler_of, layers_for
+from .marks import Mark, class_of, marks_above, methods_of
 
 # The post of an entrance around all of a view's decorators.
 _OUTERMOST = object()
@@ -51,44 +56,52 @@ class Placement(NamedTuple):
     is_outermost: bool = False
 
 
-def place_gate(app: Flask, endpoint: str, method: str, written: Mark | None, *, enforced: bool) -> Placement:
-    """``written`` is the innermost ``@idempotent`` on the view itself, which stays where it is."""
+def place_gate(app: Flask, endpoint: str, method: str, marks: list[Mark], enforced: bool) -> Placement:
+    """The gate stands at the innermost ``@idempotent`` on the view, or else just before the app's own function."""
     view = app.view_functions[endpoint]
-    cls, layers = class_of(view), layers_for(view, method)
+    cls = class_of(view)
+    layers = [layer for function in (view, *methods_of(cls, method)) for layer in layers_of(function)]
     cors = cors_decorator_in(layers)
-    owner, name = (app.view_functions, endpoint) if cls is None else handler_of(cls, method)
+    owner, name = _handler_of(cls, method) if cls else (app.view_functions, endpoint)
     own = layers_of(_view_at(owner, name))
     function = own[-1]
+    written = next((mark for layer in reversed(layers) for mark in marks if mark.holder is layer), None)
     if written and written.holder in own and not any(map(_is_apps_decorator, own[own.index(written.holder) :])):
-        return Placement(written, written, (), False, True, cors, cls is None and view is written.holder)
+        return Placement(written, written, (), False, True, cors, not cls and view is written.holder)
 
-    # A class is also for others to call, but only this route leads to the copy of a function.
-    on_bypass = _require_request if enforced and cls is None and written is None else None
-    entered = swapped(own[0], function, _stand_in(function, on_bypass)) if has_way_in(own) else None
-    inside = () if entered is None else (Installation(owner, name, entered),)
-    if written is None:
-        if entered is None or hides_a_function(function):
-            raise ConfigurationError(_no_way_in(endpoint, name, function))
-        return Placement(function, function, inside, False, True, cors, cls is None and len(own) == 1)
-    if written.holder in layers:
+    is_above_route = any(mark in marks for mark in marks_above(view))
+    inside: tuple[Installation, ...] = ()
+    if has_way_in(own):
+        # Other code may call a class's method too, but only this route leads to the copy of a function.
+        is_only_gate = enforced and not (cls or written or is_above_route)
+        stand_in = entrance(function, function, _require_request if is_only_gate else None)
+        originals[stand_in] = function
+        inside = (Installation(owner, name, swapped(own[0], function, stand_in)),)
+    if written:
         return Placement(written, function if inside else written, inside, True, bool(inside), cors)
+    if not is_above_route:
+        if not inside or hides_a_function(function):
+            raise ConfigurationError(_no_way_in(endpoint, name, function))
+        return Placement(function, function, inside, False, True, cors, not cls and len(own) == 1)
 
-    # It was written above @route, so its own wrapper is not what Flask calls.
-    outermost = entrance(inside[0].view if inside and cls is None else layers[0], _OUTERMOST)
+    # Flask does not call a wrapper that was written above @route, so another takes its place.
+    outermost = entrance(inside[0].view if inside and not cls else layers[0], _OUTERMOST)
     originals[outermost] = layers[0]
     installations = (*(inside if cls else ()), Installation(app.view_functions, endpoint, outermost))
     decorated = any(map(_is_apps_decorator, layers))
     return Placement(_OUTERMOST, function if inside else _OUTERMOST, installations, decorated, bool(inside), cors)
 
 
+def _handler_of(cls: type, method: str) -> tuple[Any, str]:
+    """The class that defines the app's own function for this verb, and that function's name."""
+    name = method.lower()
+    if not (issubclass(cls, MethodView) and hasattr(cls, name)):
+        name = "dispatch_request"
+    return next(base for base in cls.__mro__ if name in vars(base)), name
+
+
 def _view_at(owner: Any, name: str) -> Any:
     return (vars(owner) if isinstance(owner, type) else owner).get(name)
-
-
-def _stand_in(function: Any, on_bypass: Callable[[bool], None] | None) -> Any:
-    wrapper = entrance(function, function, on_bypass)
-    originals[wrapper] = function
-    return wrapper
 
 
 def _require_request(has_gate: bool) -> None:
@@ -100,11 +113,11 @@ def _require_request(has_gate: bool) -> None:
 
 
 def _no_way_in(endpoint: str, name: str, function: Any) -> str:
+    problem = "has a decorator that Flask-Idem can't get inside"
+    fix = f"Add the line @idempotent directly above def {getattr(function, '__name__', name)}(...)"
     if hides_a_function(function):
-        problem, fix = "seems to have a decorator without functools.wraps", "Have it use functools.wraps"
-    else:
-        problem = "has a decorator that Flask-Idem can't get inside"
-        fix = f"Add the line @idempotent directly above def {getattr(function, '__name__', name)}(...)"
+        problem = "seems to have a decorator without functools.wraps"
+        fix = "Have it use functools.wraps"
     return (
         f"{endpoint} {problem}, so that decorator would not check a retry. {fix}, or exempt the view. If the decorator"
         f" need not check retries: app.view_functions[{endpoint!r}] = idempotent(app.view_functions[{endpoint!r}])"
