@@ -1,4 +1,6 @@
+import cProfile
 import json
+import pstats
 import tracemalloc
 from decimal import Decimal
 from hashlib import sha256
@@ -12,8 +14,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from flask_idem import current_claim, from_form, from_json, idempotent
+from flask_idem.options import Policy
 from flask_idem.web.request.body import Body
-from flask_idem.web.request.fingerprint import take_fingerprint
+from flask_idem.web.request.fingerprint import path_of, take_fingerprint
+from flask_idem.web.request.keys import read_key
 
 from .helpers import Counter, fate, make_app, send
 
@@ -275,6 +279,25 @@ def test_uploads_have_the_documented_fingerprint():
         assert taken(data + b"--x--\r\n", MULTIPART) == documented(MULTIPART, content)
 
 
+@pytest.mark.parametrize("count", [10_000, 10_001])
+def test_an_upload_is_compared_as_bytes_past_10_000_parts(count):
+    data = part("a", b"") * count + b"--x--\r\n"
+    assert (taken(data, MULTIPART) == documented(MULTIPART, ["bytes", sha256(data).digest()])) is (count > 10_000)
+
+
+def test_a_small_json_request_takes_few_calls():
+    policy = Policy()
+    for _ in range(2):  # The first request fills the caches.
+        context = PLAIN_APP.test_request_context(method="POST", json={"a": [1]}, headers={"Idempotency-Key": "k"})
+        with context, cProfile.Profile() as profile:
+            kept = Body(request, 2**30, None)
+            assert read_key(policy, request, kept)[0] == "k"
+            take_fingerprint("content", request, path_of(request), kept, kept.load(request))
+    ours = [(file, calls) for (file, *_), (_, calls, *_) in pstats.Stats(profile).stats.items() if "flask_idem" in file]
+    assert sum(calls for _, calls in ours) <= 9
+    assert len(dict(ours)) <= 3
+
+
 def array_of(item, size=3 * 2**19):
     return b"[" + b",".join([item] * (size // (len(item) + 1))) + b"]"
 
@@ -348,7 +371,7 @@ def test_a_costly_body_takes_under_20_times_its_size(shape, keyed_by_body):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    if keyed_by_body and shape == "one part's headers":
+    if keyed_by_body and shape in ("one part's headers", "too many fields", "parts"):
         assert response.status_code == 413
     else:
         assert response.text == "k"

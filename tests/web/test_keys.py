@@ -165,7 +165,8 @@ def test_a_form_key_is_the_one_that_flask_parses(client, cover, name):
         ("ref", "key_invalid"),
         ("refs=1", "key_missing"),
         pytest.param("ref=" + "%41" * 10**5, "key_invalid", id="long"),
-        pytest.param("ref=1&" * 10**5 + "ref=2", "key_invalid", id="repeated"),
+        pytest.param("ref=1&" * 10**4 + "ref=2", "key_invalid", id="repeated"),
+        pytest.param("a&" * 10**5 + "ref=1", "request_too_large", id="too many fields"),
     ],
 )
 def test_odd_form_keys(client, cover, data, expected):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable
+from decimal import Decimal
 from functools import lru_cache
 from hashlib import sha256
 from operator import itemgetter
@@ -11,33 +13,38 @@ from typing import Any
 
 import msgspec
 from flask import Request, current_app
+from werkzeug.exceptions import HTTPException
 
-from ...core.digests import digest
-from ...errors import ConfigurationError, IdempotencyError
+from ...core.digests import digest, frame
+from ...errors import ConfigurationError
 from .body import Body
 from .formdata import parse_media, sorted_fields
-from .jsondata import canonical, is_dense, sorted_json
+from .jsondata import NEVER_DENSE_BYTES, is_dense
 
 MAX_PARSED_BYTES = 8 * 2**20
 
+# Past this, writing an exponent out would let a small body take a lot of memory.
+_MAX_EXPONENT = 30
 _CSRF_FIELD = re.compile(r"(?:^|[-_])[cx]srf(?:[-_]?token)?$|^csrfmiddlewaretoken$", re.IGNORECASE)
 _parse_media = lru_cache(64)(parse_media)
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
 def take_fingerprint(
     how: object, request: Request, path: str, body: Body, size: int, *, format_1: bool = False
 ) -> bytes:
-    """Format 1 parsed even dense JSON."""
+    """``how`` is the ``fingerprint`` option. With ``format_1`` even dense JSON is parsed, as version 0.1.0 did."""
+    host = host_name(request.host)
     if how is False:
-        return digest(host_name(request.host))
+        return digest(host)
     if callable(how):
-        return digest(request.method, host_name(request.host), path, _chosen(how))
-    media, boundary = _parse_media(request.environ.get("CONTENT_TYPE", "")) if size else (("", ()), "")
-    if how == "content":
-        query, content = query_of(request), _content(media[0], boundary, body, size, format_1)
-    else:
-        query, content = request.query_string, None
-    return digest(request.method, host_name(request.host), path, query, media, content or ("bytes", _hash(body)))
+        return digest(request.method, host, path, _chosen(how))
+    media, boundary = _parse_media(request.environ.get("CONTENT_TYPE", "") if size else "")
+    if how == "bytes":
+        return digest(request.method, host, path, request.query_string, media, _as_bytes(body))
+    query = query_of(request) if request.query_string else []
+    content = _content(media[0], boundary, body, size, format_1) or _as_bytes(body)
+    return sha256(frame((request.method, host, path, query, media, content))).digest()
 
 
 @lru_cache(64)
@@ -46,44 +53,59 @@ def host_name(host: str) -> str:
 
 
 def path_of(request: Request) -> str:
-    path, rule = request.path, request.url_rule
-    # With or without its last slash, such a path is one resource.
+    path = request.path
+    rule = request.url_rule
+    # On a rule without strict slashes, /orders and /orders/ are one resource.
     if rule is not None and not rule.strict_slashes and "<path:" not in rule.rule:
         path = path.removesuffix("/") or "/"
     return request.root_path + path
 
 
 def query_of(request: Request) -> object:
-    try:
-        return sorted_fields(request.query_string) if request.query_string else []
-    except ValueError as error:  # Not compared as bytes, since the query may be part of the stored name.
-        raise IdempotencyError("request_too_large", f"The query has {error}.") from None
+    """A query with too many fields is refused. It can't be compared as bytes, since it may be in the stored name."""
+    return sorted_fields(request.query_string)
 
 
 def _chosen(function: Callable[[], object]) -> bytes:
     value = current_app.ensure_sync(function)()
     try:
-        return sorted_json(value)
+        return _sorted_json(value)
     except TypeError as error:
         message = f"The fingerprint function must return text, bytes, numbers, lists or dicts with text keys: {error}"
         raise ConfigurationError(message) from error
 
 
-def _content(media_type: str, boundary: str, body: Body, size: int, format_1: bool) -> tuple[str, object] | None:
-    """``None`` where the body has to be compared as bytes."""
-    if media_type == "multipart/form-data" and boundary and (parts := body.parts(boundary)) is not None:
-        return "multipart", [part.packed for part in sorted(_without_csrf(parts), key=itemgetter(0))]
-    if size > MAX_PARSED_BYTES:
-        return None
+def _content(media_type: str, boundary: str, body: Body, size: int, format_1: bool) -> object:
+    """``None`` where the body has to be compared as bytes: it has another type, is malformed, or is past a limit."""
     try:
-        if media_type == "application/json" or media_type.endswith("+json"):
-            data = body.read()
-            return ("json", sha256(canonical(data)).digest()) if format_1 or not is_dense(data) else None
+        if media_type == "multipart/form-data":
+            parts = sorted(_without_csrf(body.parts(boundary)), key=itemgetter(0))
+            return "multipart", [part.packed for part in parts]
+        if size > MAX_PARSED_BYTES:
+            return None
         if media_type == "application/x-www-form-urlencoded":
             return "form", _without_csrf(sorted_fields(body.read()))
-    except (ValueError, ArithmeticError, msgspec.MsgspecError, RecursionError):
+        if media_type == "application/json" or media_type.endswith("+json"):
+            data = body.read()
+            if size <= NEVER_DENSE_BYTES or format_1 or not is_dense(data):
+                return "json", sha256(_sorted_json(_parse_json(data.removeprefix(BOM_UTF8)))).digest()
+    except (ValueError, ArithmeticError, RecursionError, msgspec.MsgspecError, HTTPException):
         pass
     return None
+
+
+def _fraction(text: str) -> msgspec.Raw:
+    """One spelling for each value, and no digit rounded away. The point stays, since 1.0 is not 1 to every app."""
+    if "e" in text or "E" in text:
+        number = Decimal(text)
+        if abs(number.adjusted()) > _MAX_EXPONENT:
+            return msgspec.Raw(text)
+        whole, _, fraction = f"{number:f}".partition(".")
+        text = f"{whole}.{fraction}"
+    return msgspec.Raw(text.rstrip("0"))
+
+
+_parse_json = msgspec.json.Decoder(float_hook=_fraction).decode
 
 
 def _without_csrf(fields: list[Any]) -> list[Any]:
@@ -92,8 +114,8 @@ def _without_csrf(fields: list[Any]) -> list[Any]:
     return [f for f in fields if f[0] != own_name and not ("srf" in f[0].lower() and _CSRF_FIELD.search(f[0]))]
 
 
-def _hash(body: Body) -> bytes:
+def _as_bytes(body: Body) -> object:
     content = sha256()
     for chunk in body.chunks():
         content.update(chunk)
-    return content.digest()
+    return "bytes", content.digest()

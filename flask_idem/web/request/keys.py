@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import io
 import re
-from collections.abc import Callable
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 from uuid import UUID
 
 from flask import Request, current_app
@@ -15,14 +12,22 @@ from msgspec import MsgspecError
 from ...errors import IdempotencyError
 from ...options import FORM_FIELD, KeySource, Policy
 from .body import Body
-from .formdata import MAX_KEY_BYTES, fields_named, read_parts
+from .formdata import MAX_KEY_BYTES, sorted_fields
 from .jsondata import excerpt, is_dense
 
 PATTERN_SECONDS = 0.1
 #: A shorter key may be a counter or an order number, which two strangers can share.
 UNGUESSABLE_LENGTH = 20
+FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
 
 _FORM_WAIT_SECONDS = 5.0
+_PLACES = {
+    "header": "the {} header",
+    "json": "the JSON member {}",
+    "route": "the URL",
+    "form": "the form field {}",
+    "function": "the place that this API documents",
+}
 # Visible ASCII, less quotes and commas.
 _BARE = re.compile(r"[!#-&(-+\--~]+")
 
@@ -59,26 +64,39 @@ def from_form(name: str = FORM_FIELD) -> KeySource:
 def read_key(policy: Policy, request: Request, body: Body) -> tuple[str, KeySource] | None:
     """The request's key, from the first source that has one. A malformed one is refused."""
     for source in policy.key:
-        if source.kind == "json" and len(policy.key) > 1 and not request.is_json:
-            continue
-        if values := _KINDS[source.kind].find(source, request, body):
+        values: list[Any] = []
+        if source.kind == "header":
+            for variable in source.variables:
+                # dict.get goes past the environ's own get(), which would note that the app had read this header.
+                if (value := dict.get(request.environ, variable)) is not None:
+                    values += [value] if _BARE.fullmatch(value) else _parse_header(value)
+        elif source.kind == "form":
+            values = _in_form(source.name, request, body)
+        # Where the key has several places, a body that is not JSON is no mistake.
+        elif source.kind != "json" or request.is_json or len(policy.key) == 1:
+            value = _single_value(source, request, body)
+            if value is not None:
+                values = [_as_text(value)]
+        if values:
             return _checked(values, policy), source
     return None
 
 
 def wait_for(policy: Policy, source: KeySource) -> float:
-    """A double click should land on the result page."""
-    return _FORM_WAIT_SECONDS * (source.kind == "form") if policy.wait is None else policy.wait
+    """How long a duplicate waits. A form's does by default, so that a double click lands on the result page."""
+    if policy.wait is not None:
+        return policy.wait
+    return _FORM_WAIT_SECONDS if source.kind == "form" else 0.0
 
 
 def places_of(policy: Policy) -> str:
     """For the sentence "Send it in ..."."""
-    return " or ".join(_KINDS[source.kind].place.format(source.name) for source in policy.key)
+    return " or ".join(_PLACES[source.kind].format(source.name) for source in policy.key)
 
 
-def _checked(values: list[Any], policy: Policy) -> str:
-    key = values[0] if type(values[0]) is str else _as_text(values[0])
-    if len(values) > 1 and any(_as_text(value) != key for value in values):
+def _checked(values: list[str], policy: Policy) -> str:
+    key = values[0]
+    if len(set(values)) > 1:
         raise _invalid("is given twice, with different values")
     if len(key) > policy.max_key_length:
         raise _invalid(f"is longer than {policy.max_key_length} characters")
@@ -96,85 +114,50 @@ def _checked(values: list[Any], policy: Policy) -> str:
     return key
 
 
-def _in_header(source: KeySource, request: Request, body: Body) -> list[Any]:
-    keys = []
-    for variable in source.variables:
-        # Past the environ's own get(), since this is not the app reading a header.
-        if (value := dict.get(request.environ, variable)) is not None:
-            keys += [value] if _BARE.fullmatch(value) else _parse_header(value)
-    return keys
+def _single_value(source: KeySource, request: Request, body: Body) -> object:
+    if source.kind == "route":
+        return (request.view_args or {}).get(source.name)
+    size = body.load(request)
+    if source.function is not None:
+        return current_app.ensure_sync(source.function)()
+    return _in_json(body.read(), source.name.split(".")) if size else None
 
 
-def _in_json(source: KeySource, request: Request, body: Body) -> list[Any]:
-    if not body.load(request):
-        return []
-    data, path = body.read(), source.name.split(".")
+def _in_json(data: bytes, path: list[str]) -> object:
     try:
+        # The app's own parser has the last word, so that the key is the one that the view sees.
         if is_dense(data):
-            data, path = excerpt(data, path), []
-        # The app's own parser, so that the key is the one that the view sees.
+            return current_app.json.loads(excerpt(data, path))
         value = current_app.json.loads(data)
     except (ValueError, MsgspecError, RecursionError):
         raise _invalid("can't be read, because the body is not JSON") from None
     for step in path:
-        if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+        if isinstance(value, dict):
+            value = value.get(step)
+        elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
             value = value[int(step)]
         else:
-            value = value.get(step) if isinstance(value, dict) else None
-    return [] if value is None else [value]
+            return None
+    return value
 
 
-def _in_route(source: KeySource, request: Request, body: Body) -> list[Any]:
-    value = (request.view_args or {}).get(source.name)
-    return [] if value is None else [value]
-
-
-def _in_form(source: KeySource, request: Request, body: Body) -> list[Any]:
+def _in_form(name: str, request: Request, body: Body) -> list[str]:
+    """The values that ``request.form`` has for this field. Asking it would leave the view's ``get_data()`` empty."""
     if request.mimetype not in FORM_TYPES:
         return []
-    # Not request.form, after which the view's get_data() would be empty.
     body.load(request)
     if request.mimetype == "multipart/form-data":
-        return _in_parts(source.name, body, request.mimetype_params.get("boundary", ""))
-    fields = b"".join(islice(fields_named(source.name, body.read()), MAX_KEY_BYTES))
-    if len(fields) > MAX_KEY_BYTES:
-        raise _invalid("is too long")
-    _, form, _ = request.make_form_data_parser().parse(io.BytesIO(fields), request.mimetype, len(fields))
-    return form.getlist(source.name)
-
-
-def _in_parts(name: str, body: Body, boundary: str) -> list[Any]:
-    if not boundary:
-        return []
-    # Where there are too many parts to keep, they are gone through once more.
-    parts = body.parts(boundary) or read_parts(body.chunks(), boundary)
-    try:
+        try:
+            parts = body.parts(request.mimetype_params.get("boundary", ""))
+        except ValueError:  # To Flask, a malformed form is an empty one.
+            return []
         return [part.text for part in parts if part.name == name and part.text is not None]
-    except ValueError:  # To Flask, a malformed form is an empty one.
-        return []
-
-
-def _from_function(source: KeySource, request: Request, body: Body) -> list[Any]:
-    assert source.function is not None
-    body.load(request)
-    value = current_app.ensure_sync(source.function)()
-    return [] if value is None else [value]
-
-
-class _Kind(NamedTuple):
-    #: Every value that the request gives as its key.
-    find: Callable[[KeySource, Request, Body], list[Any]]
-    place: str
-
-
-FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
-_KINDS = {
-    "header": _Kind(_in_header, "the {} header"),
-    "json": _Kind(_in_json, "the JSON member {}"),
-    "route": _Kind(_in_route, "the URL"),
-    "form": _Kind(_in_form, "the form field {}"),
-    "function": _Kind(_from_function, "the place that this API documents"),
-}
+    # The fields come as Latin-1. Flask reads them as UTF-8, and leaves any other byte percent-encoded.
+    wanted = name.encode().decode("latin-1")
+    values = [value.encode("latin-1") for field, value in sorted_fields(body.read()) if field == wanted]
+    if sum(map(len, values)) > MAX_KEY_BYTES:
+        raise _invalid("is too long")
+    return [value.decode(errors="werkzeug.url_quote") for value in values]
 
 
 def _parse_header(value: str) -> list[Any]:

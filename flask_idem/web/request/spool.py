@@ -13,8 +13,6 @@ IN_MEMORY_BYTES = 2**20
 #: As in Werkzeug's form parser.
 CHUNK_BYTES = 2**16
 
-_FILL_BYTES = 2**18
-
 
 class Spool(io.RawIOBase):
     """The app's view of a stream that the gate may have read ahead. It keeps nothing past its limit."""
@@ -28,37 +26,36 @@ class Spool(io.RawIOBase):
     def __init__(self, source: IO[bytes], limit: int) -> None:
         self.limit = limit
         self._source = source
-        # What comes after the file's part. A SpooledTemporaryFile would lose it on a full disk.
+        # The bytes that are not in the file yet. A SpooledTemporaryFile would lose them on a full disk.
         self._tail = bytearray()
 
     def fill(self, limit: int) -> int:
-        while self._size <= limit and not self.failure and self._pull(min(_FILL_BYTES, limit + 1)):
+        while self._size <= limit and not self.failure and self._pull(min(CHUNK_BYTES, limit + 1)):
             pass
         return self._size
 
     def chunks(self) -> Iterator[bytes]:
         """What is kept, from its start."""
-        if self._file is not None:
-            self._file.seek(0)
-            while chunk := self._file.read(CHUNK_BYTES):
-                yield chunk
-        for start in range(0, len(self._tail), CHUNK_BYTES):
-            yield bytes(self._tail[start : start + CHUNK_BYTES])
+        position = 0
+        while chunk := self._kept(position, CHUNK_BYTES):
+            yield chunk
+            position += len(chunk)
+
+    def _kept(self, position: int, size: int) -> bytes:
+        if self._file is not None and position < self._in_file:
+            self._file.seek(position)
+            return self._file.read(size)
+        start = position - self._in_file
+        return bytes(self._tail[start : start + size])
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if self._file is not None and self._position < self._in_file:
-            self._file.seek(self._position)
-            count = self._file.readinto(buffer)
-        else:
-            start = self._position - self._in_file
-            data = self._tail[start : start + len(buffer)] or self._pull(len(buffer))
-            count = len(data)
-            buffer[:count] = data
-        self._position += count
-        return count
+        data = self._kept(self._position, len(buffer)) or self._pull(len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
     def close(self) -> None:
         if self._file is not None:
