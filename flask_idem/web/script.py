@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import cache
 from hashlib import sha256
 from importlib.resources import files
 from typing import Any
@@ -17,12 +16,14 @@ from ..options import DEFAULT_KEY, FORM_FIELD
 
 # Without ".js", which a web server in front may look for among its own files.
 _PATH = "/_idempotency/script"
+_SOURCE = (files(__package__) / "static" / "idempotency.js").read_bytes()
+_VERSION = f"v={sha256(_SOURCE).hexdigest()[:12]}"
 _TAG = Markup('<script src="{}" data-field="{}" data-header="{}"{}></script>')
 
 
 def idempotency_script(*, nonce: str | None = None, field: str = FORM_FIELD, header: str = DEFAULT_KEY.name) -> Markup:
     root = request.script_root if has_request_context() else current_app.config["APPLICATION_ROOT"].rstrip("/")
-    url = f"{quote(root)}{_PATH}?{_script()[1]}"
+    url = f"{quote(root)}{_PATH}?{_VERSION}"
     return _TAG.format(url, field, header, Markup(' nonce="{}"').format(nonce) if nonce else "")
 
 
@@ -41,13 +42,6 @@ def add_script(app: Flask) -> None:
 
 
 def _response(environ: dict[str, Any]) -> Response:
-    source, version = _script()
     # During a deploy, a page from another release may ask for a version that this worker lacks.
-    caching = "public, max-age=31536000, immutable" if environ.get("QUERY_STRING") == version else "no-cache"
-    return Response(source, mimetype="text/javascript", headers={"Cache-Control": caching})
-
-
-@cache
-def _script() -> tuple[bytes, str]:
-    source = (files(__package__) / "static" / "idempotency.js").read_bytes()
-    return source, f"v={sha256(source).hexdigest()[:12]}"
+    caching = "public, max-age=31536000, immutable" if environ.get("QUERY_STRING") == _VERSION else "no-cache"
+    return Response(_SOURCE, mimetype="text/javascript", headers={"Cache-Control": caching})

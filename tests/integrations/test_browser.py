@@ -89,8 +89,8 @@ def shop(serve, tmp_path):
 
 def test_a_double_click_in_the_example_places_one_order(browser, shop):
     browser.get(f"{shop.url}/checkout")
-    key = browser.one("[name=idempotency_key]").get_attribute("value")
     browser.double_click(shop.network)
+    key = shop.network.posts[0][1]
     assert (browser.current_url, browser.one("h1").text) == (f"{shop.url}/receipts/1", "Order 1")
     assert shop.network.posts == [(None, key)] * 2
     assert database.execute("SELECT item, quantity FROM orders", app=shop) == [{"item": "tea", "quantity": 1}]
@@ -229,6 +229,17 @@ def test_back_from_a_lost_answer_keeps_the_key(browser, serve, caching):
     browser.go_back(cacheable=False)
     browser.send(text="once")
     assert (browser.current_url, site.runs) == (f"{site.url}/?saved=1", ["once"])
+
+
+def test_two_visitors_of_one_cached_page_have_keys_of_their_own(browser, serve):
+    cached = str(uuid4())
+    site = serve(site_with(FORM % f"<input type=hidden name=idempotency_key value={cached}>"))
+    for _ in range(2):
+        browser.execute_cdp_cmd("Network.clearBrowserCookies", {})
+        browser.get(f"{site.url}/page")
+        browser.send(text="tea")
+    assert site.runs == ["tea", "tea"]
+    assert len({cached, *(key for _, key in site.network.posts)}) == 3
 
 
 FRESH_TOKEN = """

@@ -98,6 +98,31 @@ def test_a_page_holds_the_key_only_in_the_same_field(page, key, expected):
     assert holds_key(page.encode(), "key", key) is expected
 
 
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        ([], "private"),
+        (["public, max-age=60, s-maxage=600"], "max-age=60, private"),
+        (["max-age=60", "Public, S-Maxage=600"], "max-age=60, private"),
+        (['private="Set-Cookie"'], "private"),
+        (["private, max-age=60"], "private, max-age=60"),
+        (["no-store"], "no-store"),
+    ],
+)
+def test_a_page_with_the_field_is_private_whatever_a_hook_says(given, sent):
+    app = make_app()
+    app.get("/form", endpoint="form")(lambda: render_template_string("{{ idempotency_field() }}"))
+    app.get("/plain", endpoint="plain")(lambda: render_template_string("{{ idempotency_script() }}"))
+
+    @app.after_request
+    def set_caching(response):
+        response.headers.setlist("Cache-Control", given)
+        return response
+
+    assert app.test_client().get("/form").headers.getlist("Cache-Control") == [sent]
+    assert app.test_client().get("/plain").headers.getlist("Cache-Control") == given
+
+
 def test_a_changed_form_gets_a_page_that_links_to_the_first_answer_and_echoes_nothing():
     send = opened(make_site(), "/checkout")
     send(address="Elm Street")

@@ -89,7 +89,8 @@
     const typed = chosen(formData).filter(([name]) => !passwords.some((password) => password.name === name));
     const content = hash(asText(attribute("action"), typed));
     if (!unanswered.has(name) && content !== last?.content) {
-      sent.set(name, { content, key: (!last && !passwords.length && formData.get(field)) || newKey() });
+      // The field's key is never used, since a cache may have given the same page to another visitor.
+      sent.set(name, { content, key: newKey() });
       withStorage((storage) => storage.setItem(storageName(), JSON.stringify([...sent])));
     }
     formData.set(field, remembered(unanswered, name, () => withPasswords(sent.get(name).key, passwords)));
