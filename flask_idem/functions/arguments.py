@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone
 from enum import Enum
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 from uuid import UUID
 
 import msgspec
+from msgspec import Raw
 
 from ..core.digests import digest
 from ..core.results import UNFIT
@@ -21,7 +22,7 @@ from ..core.shapes import fields_of, is_model
 from ..errors import ConfigurationError
 
 _MAX_SHOWN_KEY = 255
-_AS_THEY_ARE = frozenset({str, int, bool, type(None)})
+_NULL = Raw(b"null")
 _UNROUNDED = decimal.Context(decimal.MAX_PREC, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
 _encode = msgspec.json.Encoder(order="deterministic").encode
 _decode = msgspec.json.Decoder(float_hook=str).decode
@@ -32,15 +33,6 @@ class Identity(NamedTuple):
     #: The key as logs and operators see it.
     shown: str
     fingerprint: bytes
-
-
-class _Layout(NamedTuple):
-    """For calls of one shape: where each parameter's value is, among the call's values and then the defaults."""
-
-    positional: tuple[int, ...]
-    keywords: dict[str, int]
-    #: Only those that the call gives. ``*args`` has a tuple of places, and ``**kwargs`` a dict.
-    given: dict[str, Any]
 
 
 class Arguments:
@@ -57,46 +49,41 @@ class Arguments:
         self._strict = strict
         self._name = name
         self._key = key
-        parameters = self.signature.parameters.values()
-        self._defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-        self._spelled_defaults: dict[str, bytes] = {}
-        for parameter, default in self._defaults.items():
-            with suppress(ConfigurationError):
-                self._spelled_defaults[parameter] = self._spelled(default, parameter)
-        self._layout = lru_cache(self._lay_out)  # Binding takes longer than all the rest.
+        self._spelled_defaults: dict[str, Raw] = {}
+        for parameter in self.signature.parameters.values():
+            if parameter.default is not parameter.empty:
+                with suppress(ConfigurationError):
+                    self._spelled_defaults[parameter.name] = self._spelled(parameter.default, parameter.name)
 
     def check_order(self, option: str, function: Any) -> None:
         """That function is given the arguments by position, so a name in another place would get another's value."""
-        own, theirs = _by_position(self.signature), []
-        with suppress(TypeError, ValueError):  # It is no function, or a built-in one.
-            theirs = _by_position(inspect.signature(function))
-        for name in (name for place, name in enumerate(theirs) if name in own and own.index(name) != place):
-            raise ConfigurationError(
-                f"{option}= of {self._name!r} has its parameter {name!r} in another place than the function has."
-                f" It is given the arguments by position: {', '.join(own)}."
-            )
-
-    def _lay_out(self, count: int, *names: str) -> _Layout:
-        positional = tuple(range(count))
-        keywords = {name: place for place, name in enumerate(names, count)}
         try:
-            bound = self.signature.bind(*positional, **keywords)
+            theirs = _by_position(inspect.signature(function))
+        except (TypeError, ValueError):  # It is no function, or a built-in one.
+            return
+        own = _by_position(self.signature)
+        for place, name in enumerate(theirs):
+            if name in own and own.index(name) != place:
+                raise ConfigurationError(
+                    f"{option}= of {self._name!r} has its parameter {name!r} in another place than the function has."
+                    f" It is given the arguments by position: {', '.join(own)}."
+                )
+
+    def _bind(self, call: partial[Any]) -> inspect.BoundArguments | None:
+        """``None`` where a step's call lacks an argument, such as a connection that its decorator fills in."""
+        try:
+            return self.signature.bind(*call.args, **call.keywords)
         except TypeError:
             if self._strict:
                 raise
-            # A decorator may fill in the rest, such as a connection.
-            return _Layout(positional, keywords, {"*": positional, "**": keywords})
-        given = dict(bound.arguments)
-        for place, name in enumerate(self._defaults, count + len(names)):
-            bound.arguments.setdefault(name, place)
-        bound.apply_defaults()
-        return _Layout(bound.args, bound.kwargs, given)
+            return None
 
     def passed_to(self, function: Callable[..., Any], call: partial[Any]) -> Any:
         """Call another function with this call's arguments, in one spelling: by position, and with the defaults."""
-        positional, keywords, _ = self._layout(len(call.args), *call.keywords)
-        value_at = (*call.args, *call.keywords.values(), *self._defaults.values()).__getitem__
-        return function(*map(value_at, positional), **{name: value_at(place) for name, place in keywords.items()})
+        if (bound := self._bind(call)) is None:
+            return function(*call.args, **call.keywords)
+        bound.apply_defaults()
+        return function(*bound.args, **bound.kwargs)
 
     def identify(self, call: partial[Any], fingerprint: object) -> Identity:
         """``fingerprint`` is the option. Raises ``ConfigurationError``."""
@@ -110,7 +97,7 @@ class Arguments:
     def spell(self, call: partial[Any], fingerprint: object) -> bytes:
         """What two calls must have in common to be the same, as JSON."""
         if callable(fingerprint):
-            return self._spelled(self._ask(fingerprint, call, "fingerprint="), "fingerprint=")
+            return bytes(self._spelled(self._ask(fingerprint, call, "fingerprint="), "fingerprint="))
         return _encode(self._given(call))
 
     def _ask(self, function: Callable[..., object], call: partial[Any], option: str) -> object:
@@ -122,43 +109,42 @@ class Arguments:
 
     def _whole_call(self, call: partial[Any]) -> tuple[bytes, str]:
         given = self._given(call)
-        if missing := [name for name, value in given.items() if bytes(value) == b"null"]:
+        if missing := [name for name, value in given.items() if value == _NULL]:
             raise self._refusal(f"Its argument {missing[0]!r} is None, and would be part of its key. Give it key=")
-        if not given and all(default == b"null" for default in self._spelled_defaults.values()):
+        if not given and all(default == _NULL for default in self._spelled_defaults.values()):
             raise self._refusal("It has no arguments to make its key of. Give it key=")
         return _encode(given), ""  # Never shown: any argument may be a secret.
 
     def _chosen(self, key: object) -> tuple[bytes, str]:
-        plain = key if type(key) is int or (type(key) is str and key.isascii()) else _decode(self._spelled(key, "key="))
+        plain = _decode(self._spelled(key, "key="))
         try:
             text = _as_text(plain)
         except LookupError:
             raise self._refusal("Its key is or holds None or an empty value, which makes many calls one") from None
         return _encode(text), text if isinstance(text, str) else _encode(text).decode()
 
-    def _given(self, call: partial[Any]) -> dict[str, msgspec.Raw]:
+    def _given(self, call: partial[Any]) -> dict[str, Raw]:
         """Without those at their defaults, so that a deploy can add an optional parameter and rename no key."""
-        values, given = (*call.args, *call.keywords.values()), {}
-        for name, place in self._layout(len(call.args), *call.keywords).given.items():
-            if isinstance(place, int):
-                value = values[place]
-            elif isinstance(place, dict):
-                value = {keyword: values[each] for keyword, each in place.items()}
-            else:
-                value = [values[each] for each in place]
-            if name not in self._defaults or value is not self._defaults[name]:
+        if (bound := self._bind(call)) is None:
+            return {"*": self._spelled(list(call.args), "*"), "**": self._spelled(call.keywords, "**")}
+        given = {}
+        for name, value in bound.arguments.items():
+            parameter = self.signature.parameters[name]
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                value = list(value)  # If it can't be compared, the name of its class is stored.
+            if value is not parameter.default:
                 spelled = self._spelled(value, name)
                 if spelled != self._spelled_defaults.get(name):
-                    given[name] = msgspec.Raw(spelled)
+                    given[name] = spelled
         return given
 
-    def _spelled(self, value: object, source: str) -> bytes:
+    def _spelled(self, value: object, source: str) -> Raw:
         is_strict = self._strict or source == "fingerprint="
         try:
-            return _encode(_plain(value, _refuse if is_strict else _by_class))
+            return Raw(_encode(_plain(value, _refuse if is_strict else _by_class)))
         except (*UNFIT, ArithmeticError) as error:
             if not is_strict:
-                return _encode(_by_class(value))
+                return Raw(_encode(_by_class(value)))
             what = f"What its {source} returned" if source.endswith("=") else f"Its argument {source!r}"
             fix = "Have key= and fingerprint= pick values that can, such as ids"
             raise self._refusal(f"{what} can't be compared: {error}. {fix}") from error
@@ -176,21 +162,15 @@ def _plain(value: Any, other: Callable[[Any], Any]) -> Any:
 
     ``other`` stands in for each part that has no such form.
     """
-    if type(value) in _AS_THEY_ARE:
+    if value is None or type(value) in (str, int, bool):
         return value
-    if type(value) is float and 1e-4 < abs(value) < 1e15:  # Where JSON's own spelling is the same as _number's.
-        return int(value) if value.is_integer() else value
     if isinstance(value, dict):
-        members = {}
-        for name, each in dict.items(value):
-            members[name if type(name) is str else _member(name, other)] = (
-                each if type(each) in _AS_THEY_ARE else _plain(each, other)
-            )
+        members = {_member(name, other): _plain(each, other) for name, each in dict.items(value)}
         if len(members) < len(value):
             raise ValueError("two keys of a dict are the same as text")
         return members
     if isinstance(value, (list, tuple)):
-        return [each if type(each) in _AS_THEY_ARE else _plain(each, other) for each in value]
+        return [_plain(each, other) for each in value]
     if isinstance(value, Enum):
         return _plain(value.value, other)
     if isinstance(value, (int, float, decimal.Decimal)):
@@ -201,8 +181,10 @@ def _plain(value: Any, other: Callable[[Any], Any]) -> Any:
         return value.astimezone(timezone.utc).isoformat()
     if isinstance(value, (date, time)):
         return value.isoformat()
-    if isinstance(value, (str, UUID, timedelta)):
-        return str.__str__(value) if isinstance(value, str) else str(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, (UUID, timedelta)):
+        return str(value)
     if isinstance(value, (bytes, bytearray)):
         return value
     if isinstance(value, Sequence):  # Such as a row of a query.
@@ -253,7 +235,7 @@ def _number(value: float | decimal.Decimal) -> object:
     number = _UNROUNDED.normalize(decimal.Decimal(float.__repr__(value) if isinstance(value, float) else value))
     if not number.is_finite():
         return str(number)
-    return msgspec.Raw(format(number or 0, "f" if number and abs(number.adjusted()) < 400 else ""))
+    return Raw(format(number or 0, "f" if number and abs(number.adjusted()) < 400 else ""))
 
 
 def _as_text(key: Any) -> Any:
