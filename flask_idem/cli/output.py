@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -11,31 +11,36 @@ import click
 
 Row = dict[str, Any]
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+def report(data: object, text: str, as_json: bool) -> None:
+    click.echo(json.dumps(data, indent=2) if as_json else text)
 
 
-def print_record(row: Row, as_json: bool, echo: Callable[[str], None] = click.echo) -> None:
-    echo(json.dumps(row, indent=2) if as_json else "\n".join(f"{name:15}{_cell(row[name])}" for name in row))
+def as_lines(row: Row) -> str:
+    return "\n".join(f"{name:15}{_cell(value)}" for name, value in row.items())
 
 
-def print_array(rows: Iterator[Row]) -> None:
+def print_array(rows: Iterable[Row]) -> None:
+    """One row at a time, since a store may have millions."""
     separator = "["
-    while batch := list(islice(rows, 1000)):
-        click.echo(separator + json.dumps(batch)[1:-1], nl=False)
+    for row in rows:
+        click.echo(separator + json.dumps(row), nl=False)
         separator = ",\n"
     click.echo("[]" if separator == "[" else "]")
 
 
-def print_table(rows: Iterator[Row], columns: Sequence[str]) -> None:
+def print_table(rows: Iterable[Row], columns: Sequence[str]) -> None:
     """The first rows set the widths, so that a million need no more memory than a thousand."""
-    lines = chain([[column.upper() for column in columns]], ([_cell(row.get(c)) for c in columns] for row in rows))
-    template = ""
-    while batch := list(islice(lines, 1000)):
-        template = template or "  ".join(f"{{:{max(map(len, cells))}}}" for cells in zip(*batch, strict=True))
-        click.echo("\n".join(template.format(*line).rstrip() for line in batch))
+    lines = ([_cell(row[column]) for column in columns] for row in rows)
+    first = [[column.upper() for column in columns], *islice(lines, 1000)]
+    widths = [max(map(len, cells)) for cells in zip(*first, strict=True)]
+    for line in chain(first, lines):
+        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def _cell(value: object) -> str:
-    text = "-" if value in (None, "", [], {}) else json.dumps(value) if isinstance(value, (list, dict)) else str(value)
+    if value in (None, "", [], {}):
+        return "-"
+    text = json.dumps(value) if isinstance(value, (list, dict)) else str(value)
     # Keys and paths come from callers, and must not steer the terminal.
     return text if text.isprintable() else ascii(text)

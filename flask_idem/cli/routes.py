@@ -2,55 +2,56 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import fields
+from operator import itemgetter
 from typing import Any
 
 import click
-from flask.cli import with_appcontext
 
 from ..options import KeySource
+from ..runtime import Runtime
 from ..web.declaring.coverage import Route
-from .access import resolved
-from .output import Row, json_option, print_table
-
-_SETTLED = ("covered", "exempt")
+from .group import command
+from .output import Row, print_array, print_table
 
 
-@click.command("routes")
+@command
 @click.option("--strict", is_flag=True, help="Fail on a route that is neither covered nor exempt.")
-@json_option
-@with_appcontext
-def routes_command(strict: bool, as_json: bool) -> None:
+def routes_command(runtime: Runtime, strict: bool, as_json: bool) -> None:
     """Show every unsafe route, and how it is covered."""
-    with resolved() as runtime:
-        routes = runtime.coverage.routes.values()
-    rows = sorted(
-        (_describe_route(route, rule.rule) for route in routes for rule in route.rules),
-        key=lambda row: (row["rule"], row["method"]),
-    )
+    rows = [_describe_route(route, rule.rule) for route in runtime.coverage.routes.values() for rule in route.rules]
+    rows.sort(key=itemgetter("rule", "method"))
     if as_json:
-        click.echo(json.dumps(rows, indent=2))
+        print_array(rows)
     else:
         columns = ("method", "rule", "endpoint", "status", "gate", "options")
-        print_table(iter([{**row, "options": _stated_options(row["options"])} for row in rows]), columns)
-    if strict and (open_routes := [f"{row['method']} {row['rule']}" for row in rows if row["status"] not in _SETTLED]):
+        print_table([{**row, "options": _stated_options(row["options"])} for row in rows], columns)
+    open_routes = [f"{row['method']} {row['rule']}" for row in rows if row["status"] not in ("covered", "exempt")]
+    if strict and open_routes:
         raise click.ClickException(f"Neither covered nor exempt: {', '.join(open_routes)}")
 
 
 def _describe_route(route: Route, rule: str) -> Row:
-    plan, placement = route.plan, route.placement
-    covered = plan is not None and plan.policy.mode == "enforce"
-    row: Row = {"method": route.method, "rule": rule, "endpoint": route.endpoint, "covered": covered}
-    if plan is None:
-        return {**row, "status": "exempt" if route.exempt else "uncovered", "gate": None, "options": {}}
-    options = {
-        field.name: {"value": _plain(getattr(plan.policy, field.name)), "from": plan.origins.get(field.name, "default")}
-        for field in fields(plan.policy)
+    status = "exempt" if route.exempt else "uncovered"
+    gate = None
+    options = {}
+    if plan := route.plan:
+        status = "covered" if plan.policy.mode == "enforce" else plan.policy.mode
+        for field in fields(plan.policy):
+            value = _plain(getattr(plan.policy, field.name))
+            options[field.name] = {"value": value, "from": plan.origins.get(field.name, "default")}
+    if route.placement:
+        gate = "outside decorators" if route.placement.has_inner_decorators else "at the view"
+    return {
+        "method": route.method,
+        "rule": rule,
+        "endpoint": route.endpoint,
+        "covered": status == "covered",
+        "status": status,
+        "gate": gate,
+        "options": options,
     }
-    gate = placement and ("outside decorators" if placement.has_inner_decorators else "at the view")
-    return {**row, "status": "covered" if covered else plan.policy.mode, "gate": gate, "options": options}
 
 
 def _plain(value: Any) -> Any:
@@ -67,7 +68,9 @@ def _plain(value: Any) -> Any:
         return list(value)
     if callable(value):
         return f"{getattr(value, '__name__', type(value).__name__)}()"
-    return int(value) if isinstance(value, float) and value.is_integer() else getattr(value, "pattern", value)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return getattr(value, "pattern", value)
 
 
 def _stated_options(options: Row) -> str:

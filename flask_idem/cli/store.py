@@ -2,35 +2,29 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable
-
-import click
-from flask.cli import with_appcontext
 
 from ..core.keyspace import Keyspace
 from ..core.outages import summarise
 from ..core.sweeper import BATCH
 from ..functions.operations import can_list
 from ..plans import UNSET_STORE
+from ..runtime import Runtime
 from ..stores.base import Finding
 from ..stores.summary import TOKEN_BYTES
 from ..stores.work import try_joining
-from .access import resolved
-from .output import json_option
+from .group import command
+from .output import report
 
 _PROBE_SECONDS = 60
 
 
-@click.command("check")
-@json_option
-@with_appcontext
-def check_command(as_json: bool) -> None:
+@command
+def check_command(runtime: Runtime, as_json: bool) -> None:
     """Do with a probe key all that a request does, and fail on any unsafe setting."""
-    with resolved() as runtime:
-        present = runtime.keyspace
-        keyspaces = {id(keyspace.store): keyspace for keyspace in [*runtime.settings.keyspaces.values(), present]}
+    present = runtime.keyspace
+    keyspaces = {id(keyspace.store): keyspace for keyspace in [*runtime.settings.keyspaces.values(), present]}
     findings = [Finding(UNSET_STORE)] if runtime.settings.store_is_unset and not runtime.app.testing else []
     reachable = True
     for keyspace in keyspaces.values():
@@ -48,14 +42,9 @@ def check_command(as_json: bool) -> None:
     problems = [finding.message for finding in findings if finding.is_problem]
     notes = [finding.message for finding in findings if not finding.is_problem]
     name = type(present.store).__name__
-    if as_json:
-        click.echo(json.dumps({"store": name, "reachable": reachable, "problems": problems, "notes": notes}, indent=2))
-    else:
-        lines = [
-            *(problems or ["a key was claimed, renewed, finished, read and deleted, and no problem found."]),
-            *notes,
-        ]
-        click.echo("\n".join(f"{name}: {line}" for line in lines))
+    verdicts = problems or ["a key was claimed, renewed, finished, read and deleted, and no problem found."]
+    text = "\n".join(f"{name}: {line}" for line in verdicts + notes)
+    report({"store": name, "reachable": reachable, "problems": problems, "notes": notes}, text, as_json)
     if problems:
         raise SystemExit(1)
 
@@ -68,18 +57,22 @@ def _has_keys(keyspace: Keyspace) -> bool:
 
 
 def _examine(keyspace: Keyspace) -> tuple[bool, list[Finding]]:
+    """Whether the store answered, and what is wrong with it."""
     failure = _probe(keyspace)
     try:
-        findings = keyspace.store.check()
+        findings = list(keyspace.store.check())
     except Exception as error:
         if failure:
             return False, [Finding(f"The store can't be reached: {summarise(error)}")]
         findings = [Finding(f"The store's settings could not be read: {summarise(error)}", is_problem=False)]
-    return True, [*findings, *([Finding(failure)] if failure else [])]
+    if failure:
+        findings.append(Finding(failure))
+    return True, findings
 
 
 def _probe(keyspace: Keyspace) -> str | None:
-    store, name = keyspace.store, keyspace.annex_name("probe", os.urandom(16))
+    store = keyspace.store
+    name = keyspace.annex_name("probe", os.urandom(16))
     claimed, renewed, finished = (os.urandom(TOKEN_BYTES) for _ in range(3))
     steps: dict[str, Callable[[], bool]] = {
         "claim": lambda: store.insert(name, claimed, _PROBE_SECONDS) is None,
@@ -97,11 +90,8 @@ def _probe(keyspace: Keyspace) -> str | None:
     return None
 
 
-@click.command("purge")
-@json_option
-@with_appcontext
-def purge_command(as_json: bool) -> None:
+@command
+def purge_command(runtime: Runtime, as_json: bool) -> None:
     """Remove expired records now. Live keys are never touched."""
-    with resolved() as runtime:
-        count = sum(iter(lambda: runtime.keyspace.store.purge(BATCH), 0))
-    click.echo(json.dumps({"purged": count}) if as_json else f"Removed {count} expired records.")
+    count = sum(iter(lambda: runtime.keyspace.store.purge(BATCH), 0))
+    report({"purged": count}, f"Removed {count} expired records.", as_json)

@@ -9,13 +9,13 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from concurrent.futures import Future, wait
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import msgspec
 from flask import Flask
 
-from ..core.keyspace import Keyspace
 from ..core.outages import summarise
 from ..core.slot import annex, data_of
 from ..functions.operations import Operations, can_list
@@ -48,54 +48,50 @@ class Count(NamedTuple):
 _decode = msgspec.json.Decoder(Count | None).decode
 
 
+def counts_of(apps: Mapping[str, Flask]) -> list[tuple[str, Count]]:
+    return [(name, count) for name, app in list(apps.items()) if (count := count_unknown(app))]
+
+
 def count_unknown(app: Flask) -> Count | None:
     """The latest count. ``None`` before the first, and where the store is down or can't list its keys."""
-    try:
+    with _logging_failure():
         runtime = runtime_of(app)
-        return _latest(runtime, runtime.keyspace) if can_list(runtime.keyspace.store) else None
+        store = runtime.keyspace.store
+        if not can_list(store):
+            return None
+        name = runtime.keyspace.annex_name("census")
+        # Where there is no entry yet, this one says that a count is due.
+        store.insert(name, annex(b"null"), _TURN_SECONDS)
+        entry = store.read(name)
+        if entry and entry.time_left <= _KEPT_SECONDS:
+            last = _decode(data_of(entry.value))
+            turn = max(_TURN_SECONDS, REST * last.took if last else 0)
+            if store.replace(name, entry.value[:TOKEN_BYTES], annex(data_of(entry.value)), _KEPT_SECONDS + turn):
+                thread = threading.Thread(target=_recount, args=(runtime, name), name="flask-idem-census", daemon=True)
+                thread.start()
+                thread.join(PATIENCE_SECONDS)
+                entry = store.read(name)
+        return entry and _decode(data_of(entry.value))
+    return None
+
+
+def _recount(runtime: Runtime, name: str) -> None:
+    with _logging_failure():
+        began = time.monotonic()
+        keys = Operations(runtime).keys("unknown")
+        # A key may be stored under two names. Its derived key is the same under both, so it counts once.
+        times = {key.derive_key(""): key.created.timestamp() for key in keys if key.created}
+        count = Count(len(times), min(times.values(), default=None), time.monotonic() - began)
+        # This also writes over another worker's turn, or a first count that outlasts its own would always be lost.
+        store = runtime.keyspace.store
+        if entry := store.read(name):
+            value = annex(msgspec.json.encode(count))
+            store.replace(name, entry.value[:TOKEN_BYTES], value, _KEPT_SECONDS + REST * count.took)
+
+
+@contextmanager
+def _logging_failure() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
-        _report(error)
-        return None
-
-
-def _latest(runtime: Runtime, keyspace: Keyspace) -> Count | None:
-    store, name = keyspace.store, keyspace.annex_name("census")
-    entry = store.read(name)
-    last: Count | None = entry and _decode(data_of(entry.value))
-    if entry and entry.time_left > _KEPT_SECONDS:
-        return last
-    turn, life = _packed(last), _KEPT_SECONDS + max(_TURN_SECONDS, REST * last.took if last else 0)
-    if not (
-        store.replace(name, entry.value[:TOKEN_BYTES], turn, life) if entry else not store.insert(name, turn, life)
-    ):
-        return last
-    fresh: Future[Count | None] = Future()
-
-    def recount() -> None:
-        try:
-            count = _count(runtime)
-            # Also over a later turn: a first count may take longer than its own, and must not be lost each time.
-            if now := store.read(name):
-                store.replace(name, now.value[:TOKEN_BYTES], _packed(count), _KEPT_SECONDS + REST * count.took)
-            fresh.set_result(count)
-        except Exception as error:
-            _report(error)
-            fresh.set_result(None)
-
-    threading.Thread(target=recount, name="flask-idem-census", daemon=True).start()
-    return fresh.result() if wait([fresh], PATIENCE_SECONDS).done else last
-
-
-def _count(runtime: Runtime) -> Count:
-    operations, began = Operations(runtime), time.monotonic()
-    # By a derived key, which is the same under each of the names that a key may have.
-    times = {key.derive_key(""): key.created.timestamp() for key in operations.keys("unknown") if key.created}
-    return Count(len(times), min(times.values(), default=None), time.monotonic() - began)
-
-
-def _packed(count: Count | None) -> bytes:
-    return annex(msgspec.json.encode(count))
-
-
-def _report(error: Exception) -> None:
-    logger.warning("The unknown keys could not be counted: %s", summarise(error))
+        logger.warning("The unknown keys could not be counted: %s", summarise(error))

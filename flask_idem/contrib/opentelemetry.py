@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from functools import cache
+from weakref import WeakValueDictionary
 
 from flask import Flask
 
 from .. import signals
 from ..stores.extras import needs_extra
-from .census import count_unknown
-from .counters import BUCKETS, COUNTERS, DURATION, OLDEST, STEMS, UNKNOWN, Counted
+from .census import counts_of
+from .counters import BUCKETS, DURATION, METRICS, OLDEST, UNKNOWN, Add, Metric, Recorder
 
 with needs_extra("opentelemetry"):
     from opentelemetry import metrics, trace
 
 _SPAN_FIELDS = ("key", "id", "attempt", "outcome", "reason", "operation")
-
-# A meter keeps only the first callback of a gauge, so that one serves all of its apps.
-_apps: WeakKeyDictionary[metrics.Meter, WeakValueDictionary[str, Flask]] = WeakKeyDictionary()
 
 
 def instrument(app: Flask, *, meter_provider: metrics.MeterProvider | None = None) -> None:
@@ -28,54 +25,35 @@ def instrument(app: Flask, *, meter_provider: metrics.MeterProvider | None = Non
 
     :param meter_provider: By default the global one.
     """
-    meter = metrics.get_meter("flask_idem", meter_provider=meter_provider)
-    durations = {
-        enforced: meter.create_histogram(
-            ".".join([*stem, "claim.duration"]), "s", DURATION, explicit_bucket_boundaries_advisory=BUCKETS
-        )
-        for enforced, stem in STEMS.items()
-    }
-
-    def time_claim(app: Flask, event: signals.KeySettled) -> None:
-        durations[event.enforced].record(event.duration, {"endpoint": event.endpoint, "method": event.method})
-
-    _watch_unknown_keys(app, meter)
-    receivers = [(counted.signal, _reporter(counted, meter)) for counted in COUNTERS]
-    receivers.append((signals.key_settled, time_claim))
-    # Signals hold receivers weakly, so these last as long as the app, and a second call replaces them.
-    app.extensions["idem.opentelemetry"] = receivers
-    for signal, receiver in receivers:
-        signal.connect(receiver, app)
-
-
-def _watch_unknown_keys(app: Flask, meter: metrics.Meter) -> None:
-    apps = _apps.setdefault(meter, WeakValueDictionary())
+    recorders, apps = _install(meter_provider or metrics.get_meter_provider())
     apps[app.name] = app
-
-    def observe(field: str) -> Callable[[object], list[metrics.Observation]]:
-        return lambda options: [
-            metrics.Observation(getattr(count, field), {"app": name})
-            for name, each in list(apps.items())
-            if (count := count_unknown(each))
-        ]
-
-    meter.create_observable_gauge("flask_idem.unknown_keys", [observe("keys")], description=UNKNOWN)
-    meter.create_observable_gauge("flask_idem.oldest_unknown_key.age", [observe("oldest_age")], "s", OLDEST)
+    for recorder in recorders:
+        recorder.metric.signal.connect(recorder, app)
+        recorder.metric.signal.connect(_describe_on_span, app)
 
 
-def _reporter(counted: Counted, meter: metrics.Meter) -> Callable[..., None]:
-    counters = {
-        enforced: meter.create_counter(".".join([*stem, counted.name]), description=counted.description)
-        for enforced, stem in STEMS.items()
-    }
+@cache  # A meter keeps only the first callback of a gauge, so that one serves all of its apps.
+def _install(provider: metrics.MeterProvider) -> tuple[list[Recorder], WeakValueDictionary[str, Flask]]:
+    meter = provider.get_meter("flask_idem")
+    apps: WeakValueDictionary[str, Flask] = WeakValueDictionary()
 
-    def report(app: Flask, event: signals.Event) -> None:
-        counters[event.enforced].add(1, counted.labels_of(event))
-        if (span := trace.get_current_span()).is_recording():
-            if not event.enforced:
-                span.set_attribute("flask_idem.enforced", False)
-            for field in _SPAN_FIELDS:
-                if (value := getattr(event, field, None)) is not None:
-                    span.set_attribute(f"flask_idem.{field}", value)
+    def create(name: str, metric: Metric) -> Add:
+        if metric is not DURATION:
+            return meter.create_counter(name, description=metric.description).add
+        return meter.create_histogram(name, "s", metric.description, explicit_bucket_boundaries_advisory=BUCKETS).record
 
-    return report
+    def observe(field: str) -> list[metrics.Observation]:
+        return [metrics.Observation(getattr(count, field), {"app": name}) for name, count in counts_of(apps)]
+
+    meter.create_observable_gauge("flask_idem.unknown_keys", [lambda _: observe("keys")], description=UNKNOWN)
+    meter.create_observable_gauge("flask_idem.oldest_unknown_key.age", [lambda _: observe("oldest_age")], "s", OLDEST)
+    return [Recorder(metric, create) for metric in METRICS], apps
+
+
+def _describe_on_span(app: Flask, event: signals.Event) -> None:
+    span = trace.get_current_span()
+    if not event.enforced:
+        span.set_attribute("flask_idem.enforced", False)
+    for field in _SPAN_FIELDS:
+        if (value := getattr(event, field, None)) is not None:
+            span.set_attribute(f"flask_idem.{field}", value)

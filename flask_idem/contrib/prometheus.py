@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from functools import cache
+from weakref import WeakValueDictionary
 
-from blinker import Signal
 from flask import Flask
 
-from .. import signals
 from ..errors import ConfigurationError
 from ..stores.extras import needs_extra
-from .census import count_unknown
-from .counters import BUCKETS, COUNTERS, DURATION, OLDEST, STEMS, UNKNOWN, Counted
+from .census import counts_of
+from .counters import BUCKETS, DURATION, METRICS, OLDEST, UNKNOWN, Add, Metric, Recorder
 
 with needs_extra("prometheus"):
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, make_wsgi_app, multiprocess, values
     from prometheus_client.core import GaugeMetricFamily
     from prometheus_client.registry import Collector
-
-Receiver = Callable[..., None]
 
 
 class UnknownKeys(Collector):
@@ -40,20 +36,13 @@ class UnknownKeys(Collector):
             GaugeMetricFamily("flask_idem_oldest_unknown_key_age_seconds", OLDEST, labels=["app"]),
         )
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> list[GaugeMetricFamily]:
         """The gauges, with a value for each app whose keys have been counted."""
         keys, age = self.describe()
-        for name, app in list(self._apps.items()):
-            if count := count_unknown(app):
-                keys.add_metric([name], count.keys)
-                age.add_metric([name], count.oldest_age)
-        yield from (keys, age)
-
-
-# A registry takes each metric once, however many apps report to it.
-_installed: WeakKeyDictionary[CollectorRegistry, tuple[list[tuple[Signal, Receiver]], UnknownKeys]] = (
-    WeakKeyDictionary()
-)
+        for name, count in counts_of(self._apps):
+            keys.add_metric([name], count.keys)
+            age.add_metric([name], count.oldest_age)
+        return [keys, age]
 
 
 def instrument(app: Flask, *, path: str | None = None, registry: CollectorRegistry = REGISTRY) -> None:
@@ -65,14 +54,10 @@ def instrument(app: Flask, *, path: str | None = None, registry: CollectorRegist
     :param registry: Where to report. Several apps can share one.
     :raises ConfigurationError: if ``path`` is given, and that variable was set too late to take effect.
     """
-    if registry not in _installed:
-        counting = [(counted.signal, _counter(counted, registry)) for counted in COUNTERS]
-        registry.register(gauges := UnknownKeys())
-        _installed[registry] = [*counting, (signals.key_settled, _timer(registry))], gauges
-    receivers, gauges = _installed[registry]
+    recorders, gauges = _install(registry)
     gauges._apps[app.name] = app
-    for signal, receiver in receivers:
-        signal.connect(receiver, app)
+    for recorder in recorders:
+        recorder.metric.signal.connect(recorder, app)
     if path is not None:
         page = make_wsgi_app(_over_all_workers(registry, gauges))
         app.add_url_rule(path, "idem_metrics", lambda: page)
@@ -92,18 +77,16 @@ def _over_all_workers(registry: CollectorRegistry, gauges: UnknownKeys) -> Colle
     return registry
 
 
-def _counter(counted: Counted, registry: CollectorRegistry) -> Receiver:
-    counters = {
-        enforced: Counter("_".join([*stem, counted.name]), counted.description, counted.labels, registry=registry)
-        for enforced, stem in STEMS.items()
-    }
-    return lambda app, event: counters[event.enforced].labels(*counted.labels_of(event).values()).inc()
+@cache  # A registry takes each metric once, however many apps report to it.
+def _install(registry: CollectorRegistry) -> tuple[list[Recorder], UnknownKeys]:
+    def create(name: str, metric: Metric) -> Add:
+        name = name.replace(".", "_")
+        if metric is DURATION:
+            times = Histogram(f"{name}_seconds", metric.description, metric.labels, registry=registry, buckets=BUCKETS)
+            return lambda value, labels: times.labels(**labels).observe(value)
+        counter = Counter(name, metric.description, metric.labels, registry=registry)
+        return lambda value, labels: counter.labels(**labels).inc(value)
 
-
-def _timer(registry: CollectorRegistry) -> Receiver:
-    name, labels = "claim_duration_seconds", ("endpoint", "method")
-    histograms = {
-        enforced: Histogram("_".join([*stem, name]), DURATION, labels, registry=registry, buckets=BUCKETS)
-        for enforced, stem in STEMS.items()
-    }
-    return lambda app, event: histograms[event.enforced].labels(event.endpoint, event.method).observe(event.duration)
+    gauges = UnknownKeys()
+    registry.register(gauges)
+    return [Recorder(metric, create) for metric in METRICS], gauges
