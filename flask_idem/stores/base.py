@@ -7,7 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from .summary import summarise_value
+from .summary import is_unfinished
+
+#: Hears whether a write that nobody waited for is known to have landed.
+Then = Callable[[bool], None]
+#: What was under each of two names.
+Found = tuple[bytes | None, bytes | None]
 
 
 class StoreError(Exception):
@@ -84,19 +89,19 @@ class Store(ABC):
     def delete(self, name: str, token: bytes) -> bool:
         """Remove the value, only if it begins with ``token``."""
 
-    def insert_pair(self, first: Write, second: Write) -> tuple[bytes | None, bytes | None]:
+    def insert_pair(self, first: Write, second: Write) -> Found:
         """:meth:`insert` both, in this order. If the first name is taken, the second may be skipped. Optional."""
         existing = self.insert(*first)
         return existing, self.insert(*second) if existing is None else None
 
-    def insert_and_read(self, write: Write, other: str) -> tuple[bytes | None, bytes | None]:
+    def insert_and_read(self, write: Write, other: str) -> Found:
         """:meth:`insert`, and then the value under ``other``, which may be skipped if the name is taken. Optional."""
         existing = self.insert(*write)
         if existing is None and (entry := self.read(other)):
             return None, entry.value
         return existing, None
 
-    def replace_soon(self, name: str, token: bytes, value: bytes, ttl: float, then: Callable[[bool], None]) -> bool:
+    def replace_soon(self, name: str, token: bytes, value: bytes, ttl: float, then: Then) -> bool:
         """Send a :meth:`replace`, and return ``True`` without waiting for its reply. Optional.
 
         ``then`` is called once, by a later call or by :meth:`collect`, with whether the write is known to have landed.
@@ -115,7 +120,7 @@ class Store(ABC):
     def scan_unfinished(self, prefix: str) -> Iterator[tuple[str, Entry]]:
         """Those of :meth:`scan` that hold a record which is not done. Override it to filter on the server."""
         for name, entry in self.scan(prefix):
-            if (summary := summarise_value(entry.value)) and summary.state != "done":
+            if is_unfinished(entry.value):
                 yield name, entry
 
     def purge(self, limit: int) -> int:

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from pymemcache.client.base import Client, normalize_server_spec
 from pymemcache.exceptions import MemcacheClientError, MemcacheServerError, MemcacheUnexpectedCloseError
 
-from .base import Entry, Finding, Store, StoreError, StoreFullError, ValueTooLargeError, Write
-from .lines import Line, Lines, Then
+from .base import Entry, Finding, Found, Store, StoreError, StoreFullError, Then, ValueTooLargeError, Write
+from .pool import Line, Pool
 from .summary import TOKEN_BYTES
 
 T = TypeVar("T")
@@ -24,7 +24,6 @@ Claims = dict[str, tuple[bytes, bytes, int]]
 _MAX_RELATIVE_TTL = 30 * 24 * 3600
 _MAX_TIMESTAMP = 2**31 - 1
 _MAX_CLAIMS = 10_000
-_READ_BYTES = 64 * 1024
 # A write that nobody waits for is confirmed by reading it back. A larger one would make that costly, and takes the
 # server several reads, between which a retry can overtake it.
 _MAX_DEFERRED_BYTES = 8 * 1024
@@ -50,25 +49,24 @@ class MemcachedStore(Store):
         self, servers: str | Sequence[str], *, timeout: float = 1.0, tls: bool | ssl.SSLContext = False
     ) -> None:
         specs = servers.split(",") if isinstance(servers, str) else servers
-        self._addresses = sorted({_address(spec.strip()) for spec in specs or [""]}, key=str)
+        addresses = sorted({_address(spec.strip()) for spec in specs or [""]}, key=str)
         context = ssl.create_default_context() if tls is True else tls or None
-        self._pools = [
-            Lines(partial(_Line, address, timeout, context, {}), is_stale=_is_stale) for address in self._addresses
-        ]
+        self._pools = [Pool(partial(_Line, address, timeout, context, {}), _is_gone) for address in addresses]
 
     def insert(self, name: str, value: bytes, ttl: float) -> bytes | None:
-        return self._run(name, _Line.insert, (name, value, ttl))[0]
+        return self._run(name, _Line.insert, [(name, value, ttl)], [name])[0]
 
-    def insert_pair(self, first: Write, second: Write) -> tuple[bytes | None, bytes | None]:
+    def insert_pair(self, first: Write, second: Write) -> Found:
         if self._pool(first[0]) is not self._pool(second[0]):
             return super().insert_pair(first, second)
-        one, other = self._run(first[0], _Line.insert, first, second)
+        one, other = self._run(first[0], _Line.insert, [first, second], [first[0], second[0]])
         return one, other
 
-    def insert_and_read(self, write: Write, other: str) -> tuple[bytes | None, bytes | None]:
+    def insert_and_read(self, write: Write, other: str) -> Found:
         if self._pool(write[0]) is not self._pool(other):
             return super().insert_and_read(write, other)
-        return self._run(other, _Line.insert_and_read, write, other)
+        existing, value = self._run(other, _Line.insert, [write], [write[0], other])
+        return existing, value
 
     def read(self, name: str) -> Entry | None:
         return self._run(name, _Line.read, name)
@@ -88,8 +86,9 @@ class MemcachedStore(Store):
 
     def check(self) -> list[Finding]:
         findings = [Finding("memcached keeps nothing over a restart: a retry after one runs again.", at_startup=False)]
-        for address, pool in zip(self._addresses, self._pools, strict=True):
+        for pool in self._pools:
             pool.run(_Line.read, "idem-check")
+            address = pool.run(lambda line: line.client.server)
             try:
                 settings = pool.run(lambda line: line.client.stats("settings"))
             except (MemcacheClientError, MemcacheServerError):
@@ -99,19 +98,15 @@ class MemcachedStore(Store):
         return findings
 
     def close(self) -> None:
-        self.collect()
         for pool in self._pools:
             pool.close()
 
-    def _pool(self, name: str) -> Lines[_Line]:
+    def _pool(self, name: str) -> Pool[_Line]:
         return self._pools[zlib.crc32(name.encode()) % len(self._pools)]
 
     def _run(self, name: str, operation: Callable[..., T], *args: object) -> T:
         try:
-            return self._pool(name).run(operation, *args)
-        except TimeoutError:
-            self._pool(name).close()  # If the host has gone, each idle connection would cost a request.
-            raise
+            return self._pool(name).run(operation, *args)  # type: ignore[no-any-return]
         except MemcacheServerError as error:
             if "too large" in str(error):
                 raise ValueTooLargeError(str(error)) from error
@@ -120,68 +115,38 @@ class MemcachedStore(Store):
             raise
 
 
-class _Batching:
-    """A socket that keeps what pymemcache sends until it wants a reply, so that several commands leave as one."""
-
-    def __init__(self, sock: socket.socket) -> None:
-        self.socket = sock
-        self.close = sock.close
-        self._unsent: list[bytes] = []
-        self.sendall = self._unsent.append
-
-    def flush(self) -> None:
-        self.socket.sendall(b"".join(self._unsent))
-        self._unsent.clear()
-
-    def recv(self, size: int) -> bytes:
-        if self._unsent:
-            self.flush()
-        return self.socket.recv(_READ_BYTES)  # pymemcache asks for 4 KiB at a time, but takes any amount.
-
-
 class _Line(Line):
     def __init__(self, address: Address, timeout: float, tls: ssl.SSLContext | None, claims: Claims) -> None:
         super().__init__()
-        self.client = Client(address, default_noreply=False)
-        self.client.sock = _Batching(_connect(address, timeout, tls))
-        self._opened = self._asked = next(_moments)
+        self.client = _connect(address, timeout, tls)
+        self.client.version()  # The client connects only now, and CAS ids are judged by the moment at which it did.
+        self._opened = next(_moments)
         self._claims = claims
 
-    def insert(self, *writes: tuple[str, bytes, float]) -> list[bytes | None]:
-        self._asked = next(_moments)
-        for name, value, ttl in writes:
-            self.client.add(name, value, self._expiry(ttl), noreply=True)
-        found = self._fetch([write[0] for write in writes])
-        return [self._outcome(found.get(write[0]), *write) for write in writes]
-
-    def insert_and_read(self, write: Write, other: str) -> tuple[bytes | None, bytes | None]:
-        name, value, ttl = write
-        self._asked = next(_moments)
-        self.client.add(name, value, self._expiry(ttl), noreply=True)
-        found = self._fetch([name, other])
-        if name not in found:  # The add is repeated, and the other name must be read after it.
-            return self.insert(write)[0], self._fetch([other]).get(other, (None,))[0]
-        return self._outcome(found[name], *write), found.get(other, (None,))[0]
-
-    def _outcome(self, item: tuple[bytes, bytes] | None, name: str, value: bytes, ttl: float) -> bytes | None:
-        for _ in range(20):
-            if item is not None:
+    def insert(self, writes: list[Write], names: list[str]) -> list[bytes | None]:
+        """Add the values, and return what others have under ``names``. As a rule that takes one wait."""
+        asked = next(_moments)
+        for attempt in range(20):
+            # If a name is still absent, its add was refused in silence, or another's value has just gone. So later
+            # attempts hear the answer.
+            for name, value, ttl in writes:
+                self.client.add(name, value, self._expiry(ttl), noreply=attempt == 0)
+            found = self._fetch(names)
+            if all(write[0] in found for write in writes):
                 break
-            # The add was refused in silence, or another's value has just gone. This time, hear the answer.
-            self.client.add(name, value, self._expiry(ttl))
-            item = self._fetch([name]).get(name)
         else:
             raise StoreError("memcached neither takes the key nor has it.")
-        current, cas_id = item
-        if current != value:
-            return current
-        if cas_id == b"0":
-            self.client.delete(name)
-            raise StoreError(f"memcached {_NO_CAS}")
-        if len(self._claims) >= _MAX_CLAIMS:  # Most of them were never ended here.
+        if len(self._claims) >= _MAX_CLAIMS:  # Most of them are pointers, or were never ended here.
             self._claims.clear()
-        self._claims[name] = value[:TOKEN_BYTES], cas_id, self._asked
-        return None
+        for name, value, _ in writes:
+            current, cas_id = found[name]
+            if current == value:
+                if cas_id == b"0":
+                    self.client.delete(name)
+                    raise StoreError(f"memcached {_NO_CAS}")
+                self._claims[name] = value[:TOKEN_BYTES], cas_id, asked
+                del found[name]
+        return [found[name][0] if name in found else None for name in names]
 
     def read(self, name: str) -> Entry | None:
         if (item := self._fetch([name]).get(name)) is None:
@@ -210,13 +175,11 @@ class _Line(Line):
         if (cas_id := self._cas_id(name, token)) is None:
             return False
         self.client.cas(name, value, cas_id, self._expiry(ttl), noreply=True)
-        self.client.sock.flush()
         self.owed.append((then, (name, value)))
         return True
 
     def settle(self) -> None:
-        if self.owed:
-            self._fetch([])
+        self._fetch([])  # With nothing owed, this sends nothing.
 
     def close(self) -> None:
         self.client.close()
@@ -263,20 +226,18 @@ def _address(spec: str) -> Address:
     return address
 
 
-def _connect(address: Address, timeout: float, tls: ssl.SSLContext | None) -> socket.socket:
-    if isinstance(address, str):
-        sock = socket.socket(socket.AF_UNIX)
-        sock.settimeout(timeout)
-        sock.connect(address)
-        return sock
-    # pymemcache would try a name's first address alone.
-    sock = socket.create_connection(address, timeout)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return tls.wrap_socket(sock, server_hostname=address[0]) if tls else sock
+def _connect(address: Address, timeout: float, tls: ssl.SSLContext | None) -> Client:
+    if isinstance(address, tuple) and tls is None:
+        # pymemcache tries only a name's first address. For localhost that is often ::1, where nothing listens.
+        with socket.create_connection(address, timeout) as probe:
+            address = probe.getpeername()[:2]
+    return Client(
+        address, connect_timeout=timeout, timeout=timeout, no_delay=True, default_noreply=False, tls_context=tls
+    )
 
 
-def _is_stale(error: BaseException) -> bool:
-    return isinstance(error, (MemcacheUnexpectedCloseError, ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError))
+def _is_gone(error: BaseException) -> bool:
+    return isinstance(error, (MemcacheUnexpectedCloseError, OSError))
 
 
 def _judge_settings(server: str, settings: dict[bytes, Any]) -> Iterator[Finding]:

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import heapq
 import os
 import threading
 from collections.abc import Iterator
@@ -21,13 +20,12 @@ class MemoryStore(Store):
 
     def __init__(self) -> None:
         self._values: dict[str, tuple[bytes, float]] = {}
-        self._expiries: list[tuple[float, str]] = []
 
     def insert(self, name: str, value: bytes, ttl: float) -> bytes | None:
         with _lock:
             if entry := self.read(name):
                 return entry.value
-            self._write(name, value, ttl)
+            self._values[name] = value, _now() + ttl
         return None
 
     def read(self, name: str) -> Entry | None:
@@ -38,7 +36,7 @@ class MemoryStore(Store):
     def replace(self, name: str, token: bytes, value: bytes, ttl: float) -> bool:
         with _lock:
             if owned := self._is_owned(name, token):
-                self._write(name, value, ttl)
+                self._values[name] = value, _now() + ttl
         return owned
 
     def delete(self, name: str, token: bytes) -> bool:
@@ -53,14 +51,12 @@ class MemoryStore(Store):
                 yield name, entry
 
     def purge(self, limit: int) -> int:
-        removed = 0
         with _lock:
-            while removed < limit and self._expiries and self._expiries[0][0] <= _now():
-                _, name = heapq.heappop(self._expiries)
-                if self.read(name) is None and name in self._values:
-                    del self._values[name]
-                    removed += 1
-        return removed
+            now = _now()
+            expired = [name for name, (_, expires) in self._values.items() if expires <= now][:limit]
+            for name in expired:
+                del self._values[name]
+        return len(expired)
 
     def check(self) -> list[Finding]:
         return [
@@ -73,11 +69,6 @@ class MemoryStore(Store):
     def _is_owned(self, name: str, token: bytes) -> bool:
         entry = self.read(name)
         return entry is not None and entry.value.startswith(token)
-
-    def _write(self, name: str, value: bytes, ttl: float) -> None:
-        expires = _now() + ttl
-        self._values[name] = value, expires
-        heapq.heappush(self._expiries, (expires, name))
 
 
 def _now() -> float:

@@ -1,4 +1,4 @@
-"""Idle connections, kept for the next call.
+"""Idle connections, kept for the next call, and the writes on them that nobody has waited for.
 
 The clients' own pools won't do: pymemcache's reuses a connection after a fork or an interrupted read, which crosses
 replies, redis-py's doubles the cost of a call, and sqlite3 has none.
@@ -8,83 +8,113 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from contextlib import ExitStack, suppress
+from typing import Any, Generic, TypeVar
 
-C = TypeVar("C")
-T = TypeVar("T")
-
-# By process id. A child must neither use nor close its parent's connections, so they are never collected.
-Idle = dict[int, list[C]]
-_inherited: list[object] = []
+from .base import StoreFullError, Then, ValueTooLargeError
 
 
-class Pool(Generic[C]):
-    """An error ends its connection, unless it ``is_harmless``. If it ``is_stale``, a new one gets the call."""
+class Line:
+    """One connection. It is never reopened, so what was learnt on it is true of one server process."""
 
-    def __init__(
-        self,
-        connect: Callable[[], C],
-        close: Callable[[C], object],
-        is_stale: Callable[[BaseException], bool] = lambda error: False,
-        max_idle: int = 32,
-        is_harmless: Callable[[BaseException], bool] = lambda error: False,
-    ) -> None:
-        self._max_idle = max_idle
+    def __init__(self) -> None:
+        #: Who has yet to hear of a write, oldest first, and what it takes to tell whether that write landed.
+        self.owed: deque[tuple[Then, Any]] = deque()
+
+    def settle(self) -> object:
+        """Find out what became of the owed writes, and :meth:`tell`."""
+
+    def tell(self, landed: bool) -> None:
+        self.owed.popleft()[0](landed)
+
+    def close(self) -> None:
+        # A gevent timeout in one listener must not keep the news from the rest, who have their writes to repeat.
+        with ExitStack() as telling:
+            for _ in self.owed:
+                telling.callback(self.tell, False)
+
+
+L = TypeVar("L", bound=Line)
+
+# A child of fork must neither use nor close its parent's connections, so this keeps them from being collected.
+_inherited: list[Line] = []
+
+
+class Pool(Generic[L]):
+    """The idle lines to one server, by process id.
+
+    :param is_gone: Whether an error shows that the server has restarted, failed over or vanished. All idle lines are
+        then dropped, since each would cost a request.
+    """
+
+    def __init__(self, connect: Callable[..., L], is_gone: Callable[[BaseException], bool], max_idle: int = 32) -> None:
         self._connect = connect
-        self._close = close
-        self._is_stale = is_stale
-        self._is_harmless = is_harmless
-        self._idle: Idle[C] = {}
-        self._finalizer = weakref.finalize(self, _close_idle, self._idle, close)
+        self._is_gone = is_gone
+        self._max_idle = max_idle
+        self._idle: dict[int, list[L]] = defaultdict(list)
+        # Not at exit, when the keeper still has replies to collect.
+        weakref.finalize(self, _abandon, self._idle).atexit = False
 
-    def run(self, operation: Callable[..., T], *args: object) -> T:
-        """Call ``operation(connection, *args)``. It must bear being sent twice."""
-        idle = self._idle.setdefault(os.getpid(), [])
+    def run(self, operation: Callable[..., Any], *args: object, **connect_options: object) -> Any:
+        """Call ``operation(line, *args)``. If an idle line proves dead, the call is repeated on a new one."""
         try:
-            connection, reused = idle.pop(), True
+            line = self._idle[os.getpid()].pop()
         except IndexError:
-            connection, reused = self._connect(), False
-        while True:
-            try:
-                result = operation(connection, *args)
-                break
-            except BaseException as error:
-                if self._is_harmless(error):
-                    self._keep(connection, idle)
-                    raise
-                self._close(connection)
-                if not (reused and self._is_stale(error)):
-                    raise
-            # The server restarted, or dropped the connection while it was idle.
-            self.close()
-            connection, reused = self._connect(), False
-        self._keep(connection, idle)
-        return result
-
-    def add(self, connection: C) -> None:
-        self._keep(connection, self._idle.setdefault(os.getpid(), []))
-
-    def _keep(self, connection: C, idle: list[C]) -> None:
-        if len(idle) < self._max_idle:
-            idle.append(connection)
+            pass
         else:
-            self._close(connection)
+            try:
+                return self.use(line, operation, *args)
+            except Exception as error:
+                if is_a(error, "TimeoutError") or not self._is_gone(error):
+                    raise
+        return self.use(self._connect(**connect_options), operation, *args)
 
-    def close(self) -> list[C]:
-        """Close this process's idle connections, and return them."""
-        return _close_idle(self._idle, self._close)
-
-
-def _close_idle(by_process: Idle[C], close: Callable[[C], object]) -> list[C]:
-    for pid in list(by_process):
-        if pid != os.getpid():
-            _inherited.append(by_process.pop(pid, None))
-    idle = by_process.get(os.getpid(), [])
-    closed: list[C] = []
-    while True:
+    def use(self, line: L, operation: Callable[..., Any], *args: object) -> Any:
+        """Call ``operation(line, *args)``, and then keep the line or close it."""
+        is_sound = True
         try:
-            closed.append(idle.pop())
-        except IndexError:
-            return closed
-        close(closed[-1])
+            return operation(line, *args)
+        except BaseException as error:
+            # After any other error a reply may be on its way, which the next call would take for its own.
+            is_sound = isinstance(error, (StoreFullError, ValueTooLargeError))
+            if self._is_gone(error):
+                _close_idle(self._idle)
+            raise
+        finally:
+            idle = self._idle[os.getpid()]
+            # A line that is owed a reply stays even in a full pool, until the reply is collected.
+            if is_sound and (line.owed or len(idle) < self._max_idle):
+                idle.append(line)
+            else:
+                line.close()
+
+    def collect(self) -> None:
+        idle = self._idle[os.getpid()]
+        for line in idle.copy():
+            if line.owed:
+                with suppress(Exception):
+                    idle.remove(line)  # This raises if a call has taken the line meanwhile.
+                    self.use(line, type(line).settle)
+
+    def close(self) -> None:
+        self.collect()
+        _close_idle(self._idle)
+
+
+def _close_idle(by_process: dict[int, list[L]]) -> None:
+    with suppress(IndexError):
+        while True:
+            by_process[os.getpid()].pop().close()
+
+
+def _abandon(by_process: dict[int, list[L]]) -> None:
+    _close_idle(by_process)
+    for lines in by_process.values():
+        _inherited.extend(lines)
+
+
+def is_a(error: BaseException, *names: str) -> bool:
+    """By name, since Python, redis-py and valkey-py each have their own ``TimeoutError`` and ``ConnectionError``."""
+    return any(kind.__name__ in names for kind in type(error).__mro__)

@@ -7,15 +7,16 @@ import sqlite3
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .base import Entry, Finding, Store, StoreFullError, Write
-from .pool import Pool
-from .summary import TOKEN_BYTES, summarise_value
+from .base import Entry, Finding, Found, Store, StoreFullError, Write
+from .pool import Line, Pool
+from .summary import TOKEN_BYTES
 
 T = TypeVar("T")
 
@@ -32,14 +33,15 @@ _UPSERT = """
 INSERT INTO idem_records (name, expires, value) VALUES {}
 ON CONFLICT (name) DO UPDATE SET expires = excluded.expires, value = excluded.value WHERE expires <= ?
 """
-_INSERT, _INSERT_PAIR = _UPSERT.format("(?, ?, ?)"), _UPSERT.format("(?, ?, ?), (?, ?, ?)")
+_INSERT = _UPSERT.format("(?, ?, ?)")
+_INSERT_PAIR = _UPSERT.format("(?, ?, ?), (?, ?, ?)")
 _OWNED = f"name = ? AND expires > ? AND substr(value, 1, {TOKEN_BYTES}) = ?"
 _REPLACE = f"UPDATE idem_records SET expires = ?, value = ? WHERE {_OWNED}"
 _DELETE = f"DELETE FROM idem_records WHERE {_OWNED}"
 _PURGE = "DELETE FROM idem_records WHERE rowid IN (SELECT rowid FROM idem_records WHERE expires <= ? LIMIT ?)"
 _PAGE = """
 SELECT rowid, name, value, expires FROM idem_records
-WHERE rowid > ? AND +expires > ? AND instr(name, ?) = 1 AND {} ORDER BY rowid LIMIT 200
+WHERE rowid > ? AND +expires > ? AND instr(name, ?) = 1 ORDER BY rowid LIMIT 200
 """
 
 _stores: weakref.WeakSet[SQLiteStore] = weakref.WeakSet()
@@ -60,13 +62,13 @@ class SQLiteStore(Store):
     def __init__(self, path: str | os.PathLike[str], *, timeout: float = 2.0, fsync: bool = False) -> None:
         self.path = Path(path).absolute()
         self._timeout = timeout
-        self._pool = Pool(partial(_patiently, timeout, _connect, self.path, timeout, fsync), sqlite3.Connection.close)
+        self._pool = Pool(partial(_patiently, timeout, _connect, self.path, timeout, fsync), lambda error: False)
         _stores.add(self)
 
     def insert(self, name: str, value: bytes, ttl: float) -> bytes | None:
         return self._run(_insert, name, value, ttl)
 
-    def insert_pair(self, first: Write, second: Write) -> tuple[bytes | None, bytes | None]:
+    def insert_pair(self, first: Write, second: Write) -> Found:
         return self._run(_insert_pair, first, second)
 
     def read(self, name: str) -> Entry | None:
@@ -85,14 +87,8 @@ class SQLiteStore(Store):
         return self._run(_change, _DELETE, name, time.time(), token) == 1
 
     def scan(self, prefix: str) -> Iterator[tuple[str, Entry]]:
-        return self._scan(prefix, "1")
-
-    def scan_unfinished(self, prefix: str) -> Iterator[tuple[str, Entry]]:
-        return self._scan(prefix, "is_unfinished(value)")
-
-    def _scan(self, prefix: str, condition: str) -> Iterator[tuple[str, Entry]]:
         after = 0
-        while rows := self._run(_rows, _PAGE.format(condition), after, now := time.time(), prefix):
+        while rows := self._run(_rows, _PAGE, after, now := time.time(), prefix):
             after = rows[-1][0]
             for _, name, value, expires in rows:
                 yield name, Entry(value, expires - now)
@@ -124,7 +120,11 @@ class SQLiteStore(Store):
             raise
 
 
-def _insert(connection: sqlite3.Connection, name: str, value: bytes, ttl: float) -> bytes | None:
+class _Line(sqlite3.Connection, Line):
+    owed = deque()  # noqa: RUF012  # Always empty: no write is deferred.
+
+
+def _insert(connection: _Line, name: str, value: bytes, ttl: float) -> bytes | None:
     while True:
         now = time.time()
         # Reading first keeps replays clear of the write lock, and working on a full disk.
@@ -135,7 +135,7 @@ def _insert(connection: sqlite3.Connection, name: str, value: bytes, ttl: float)
             return None
 
 
-def _insert_pair(connection: sqlite3.Connection, first: Write, second: Write) -> tuple[bytes | None, bytes | None]:
+def _insert_pair(connection: _Line, first: Write, second: Write) -> Found:
     """In one commit, which is most of what a write costs."""
     now = time.time()
     if rows := _rows(connection, _READ, first.name, now):
@@ -143,19 +143,21 @@ def _insert_pair(connection: sqlite3.Connection, first: Write, second: Write) ->
     both = first.name, now + first.ttl, first.value, second.name, now + second.ttl, second.value
     if _change(connection, _INSERT_PAIR, *both, now) == 2:
         return None, None
-    one, other = _insert(connection, *first), _insert(connection, *second)
+    one = _insert(connection, *first)
+    other = _insert(connection, *second)
+    # The statement may have added one of the two.
     return None if one == first.value else one, None if other == second.value else other
 
 
-def _rows(connection: sqlite3.Connection, statement: str, *parameters: object) -> list[Any]:
+def _rows(connection: _Line, statement: str, *parameters: object) -> list[Any]:
     return connection.execute(statement, parameters).fetchall()
 
 
-def _change(connection: sqlite3.Connection, statement: str, *parameters: object) -> int:
+def _change(connection: _Line, statement: str, *parameters: object) -> int:
     return connection.execute(statement, parameters).rowcount
 
 
-def _empty_log(connection: sqlite3.Connection) -> None:
+def _empty_log(connection: _Line) -> None:
     """SQLite reuses its log only after a checkpoint that no write overtook, and steady writers leave it none."""
     [(patience,)] = _rows(connection, "PRAGMA busy_timeout")
     # Writers wait while this does, so it must not wait long for a reader.
@@ -164,15 +166,14 @@ def _empty_log(connection: sqlite3.Connection) -> None:
     )
 
 
-def _connect(path: Path, timeout: float, fsync: bool) -> sqlite3.Connection:
+def _connect(path: Path, timeout: float, fsync: bool) -> _Line:
     path.parent.mkdir(parents=True, exist_ok=True)
-    connection = sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
+    connection = sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False, factory=_Line)
     try:
         # Not by opening the file ourselves: closing any descriptor drops all of this process's locks on it.
         if path.stat().st_size == 0:
             path.chmod(0o600)
         connection.execute("PRAGMA journal_mode = WAL").fetchall()
-        connection.create_function("is_unfinished", 1, _is_unfinished)
         connection.executescript(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}; {_SCHEMA}")
     except BaseException:
         connection.close()
@@ -180,14 +181,9 @@ def _connect(path: Path, timeout: float, fsync: bool) -> sqlite3.Connection:
     return connection
 
 
-def _is_unfinished(value: bytes) -> bool:
-    summary = summarise_value(value)
-    return summary is not None and summary.state != "done"
-
-
 def _read_alone(path: Path, name: str, now: float) -> list[Any]:
     """A connection that shuts all others out keeps the log's index in memory, so it needs no room on the disk."""
-    with closing(sqlite3.connect(path, timeout=0)) as connection:
+    with closing(sqlite3.connect(path, timeout=0, factory=_Line)) as connection:
         connection.execute("PRAGMA locking_mode = EXCLUSIVE").fetchall()
         return _rows(connection, _READ, name, now)
 

@@ -41,3 +41,8 @@ def summarise_value(value: bytes) -> Summary | None:
         return _decode(memoryview(value)[TOKEN_BYTES + 1 :]) if value.startswith(FORMATS, TOKEN_BYTES) else None
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
+
+
+def is_unfinished(value: bytes) -> bool:
+    summary = summarise_value(value)
+    return summary is not None and summary.state != "done"

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from flask_idem.stores import MemcachedStore, RedisStore, Write
-from flask_idem.stores.lines import Line
+from flask_idem.stores.pool import Line
 from tests.support.processes import wait_until
 from tests.support.proxy import Proxy
 from tests.support.servers import MemcachedServer, RedisServer
@@ -118,7 +118,7 @@ def test_a_server_that_stays_silent_is_waited_for_once(remote, monkeypatch):
 
 
 def _pools(store):
-    return store._servers.in_use() if isinstance(store, RedisStore) else store._pools
+    return [store._server] if isinstance(store, RedisStore) else store._pools
 
 
 def test_a_frozen_server_is_a_doubt_and_no_error(remote):

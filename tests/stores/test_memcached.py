@@ -130,13 +130,16 @@ def test_an_error_about_an_owed_write_is_not_taken_for_the_next_calls(store, mon
 
 
 def test_small_writes_are_not_delayed(store):
-    assert store._pools[0].run(lambda line: line.client.sock.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
+    assert store._pools[0].run(lambda line: line.client.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
 
 
 def test_each_address_of_a_name_is_tried(memcached_server, monkeypatch):
-    addresses = [*socket.getaddrinfo("::1", memcached_server.port, type=socket.SOCK_STREAM)]
-    addresses += socket.getaddrinfo("127.0.0.1", memcached_server.port, type=socket.SOCK_STREAM)
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *args: addresses)
+    def resolve(host, *args):
+        hosts = ["::1", "127.0.0.1"] if host == "localhost" else [host]
+        return [address for each in hosts for address in getaddrinfo(each, *args)]
+
+    getaddrinfo = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
     assert held(MemcachedStore(f"localhost:{memcached_server.port}"), "absent") is None
 
 

@@ -131,6 +131,16 @@ def test_listing_unfinished_keys_fetches_no_response(server):
     assert admin(server).info()["total_net_output_bytes"] < 50_000
 
 
+@pytest.mark.parametrize("path", ["done", "/" * 5000], ids=["done", "long"])
+@pytest.mark.parametrize("later_fields", [1, 12])
+def test_only_its_state_says_that_a_record_is_done(server, path, later_fields):
+    store = RedisStore(server.url)
+    for state in ("running", "unknown", "released", "done"):
+        fields = ["done", "POST", path, b"\xa4done", [b"proof"], 0.0, state, 1, 0.0, 201, *["done"] * later_fields]
+        store.insert(state, CLAIM + b"\x02" + msgspec.msgpack.encode(fields), 60)
+    assert dict(store.scan_unfinished("")).keys() == {"running", "unknown", "released"}
+
+
 @pytest.mark.parametrize("rule", ["-eval", "-@scripting", "-getrange"])
 def test_a_user_who_could_not_record_a_response_claims_nothing(server, rule):
     with pytest.raises(StoreError, match="may run EVAL"):

@@ -13,7 +13,7 @@ from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy.orm import scoped_session, sessionmaker
 
 from flask_idem.stores import SQLAlchemyStore, StoreError, Write
-from flask_idem.stores.sql import statements, workers
+from flask_idem.stores.sql import calls, statements
 from tests.support.gunicorn import ROOT
 from tests.support.processes import wait_until
 from tests.support.proxy import Proxy
@@ -192,7 +192,7 @@ def test_daylight_saving_does_not_shift_a_lease(database_url, days):
 
 @pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
 def test_a_frozen_database_ties_up_a_bounded_number_of_threads(engine, postgres_server, monkeypatch):
-    monkeypatch.setattr(workers, "_MAX_THREADS", 3)
+    monkeypatch.setattr(calls, "_MAX_THREADS", 3)
     before, store = set(threading.enumerate()), SQLAlchemyStore(engine, timeout=0.1)
     postgres_server.freeze()
     for _ in range(6):
@@ -235,7 +235,7 @@ def test_a_connection_that_came_too_late_serves_the_next_call(new_store_url):
     with pytest.raises(TimeoutError):
         store.insert("late", bytes(16), 60)
     allowed.set()
-    wait_until(lambda: any(store._workers()._pool._idle.values()), "the connection to be kept")
+    wait_until(lambda: any(store._calls().pool._idle.values()), "the connection to be kept")
     assert store.read("late") is None
     assert len(connections) == 1
 

@@ -152,7 +152,7 @@ def test_the_victim_of_a_deadlock_tries_again(database_url, connected, admin):
 def test_a_burst_that_outlasts_the_timeout_is_served_while_the_server_answers(database_url, connected):
     store = connected(database_url, timeout=1.5)
     with ThreadPoolExecutor(80) as threads:  # Ten turns on each of eight connections.
-        calls = [threads.submit(store._workers().run, lambda link: time.sleep(0.2)) for _ in range(80)]
+        calls = [threads.submit(store._calls().run, lambda line: time.sleep(0.2)) for _ in range(80)]
     assert [call.exception() for call in calls] == [None] * 80
 
 
@@ -267,24 +267,6 @@ def test_a_commit_that_is_not_heard_of_is_a_doubt_told_once(database_url, connec
         wait_until(lambda: outcome(lambda: store.insert("a", TOKEN, 60)) == OTHER, "the store to recover")
         store.close()
         assert told == [False]
-
-
-@on_postgresql
-def test_an_interrupted_listener_leaves_no_thread_behind(database_url, connected, server, hold_commits):
-    def interrupt(landed):
-        raise KeyboardInterrupt
-
-    with Proxy(server.port) as proxy:
-        before = set(threading.enumerate())
-        store = connected(proxy.reroute(database_url))
-        [thread] = [each for each in set(threading.enumerate()) - before if each.name == "flask-idem-sql"]
-        let_go = hold_commits()
-        assert store.replace_soon("a", TOKEN, OTHER, 60, interrupt)
-        proxy.cut()
-        with pytest.raises(KeyboardInterrupt):
-            store.read("a")
-        let_go()
-        wait_until(lambda: not thread.is_alive(), "the connection's thread to end", 20)
 
 
 @on_postgresql

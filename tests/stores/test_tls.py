@@ -3,15 +3,17 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 import redis
+import valkey
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from flask_idem.stores import MemcachedStore, RedisStore
-from tests.support.processes import free_port
+from tests.support.processes import free_port, wait_until
 from tests.support.servers import MemcachedServer, RedisServer
+from tests.support.topologies import admin
 
-from .values import ANSWER, CLAIM, RIVAL, finish_soon
+from .values import ANSWER, CLAIM, RIVAL, finish_soon, succeeds
 
 
 def certify(server):
@@ -73,3 +75,27 @@ def test_redis_over_tls_from_a_url_or_the_apps_client(start_server, open_store):
         open_store(f"valkeys://localhost:{port}").read("a")
     assert_works(open_store(f"valkeys://localhost:{port}?ssl_ca_certs={trusted}"), "a")
     assert_works(RedisStore(redis.Redis("localhost", port, ssl=True, ssl_ca_certs=trusted)), "b")
+
+
+@pytest.mark.parametrize("kind", [redis.RedisCluster, valkey.ValkeyCluster])
+@pytest.mark.parametrize("from_url", [False, True])
+def test_a_cluster_clients_tls_and_login_are_copied(start_server, kind, from_url):
+    port = free_port()
+    tls = ["--tls-cert-file", "tls.pem", "--tls-key-file", "tls.pem", "--tls-auth-clients", "no"]
+    tls += ["--tls-port", str(port), "--tls-cluster", "yes", "--tls-ca-cert-file", "tls.pem"]
+    cluster = ["--cluster-enabled", "yes", "--cluster-port", str(free_port()), "--cluster-announce-ip", "127.0.0.1"]
+    server = RedisServer(*tls, *cluster)
+    options = {"ssl_ca_certs": certify(server), "ssl_check_hostname": False, "username": "app", "password": "secret"}
+    control = admin(start_server(server))
+    control.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+    control.execute_command("ACL", "SETUSER", "app", "on", ">secret", "~*", "+@all")
+    wait_until(lambda: succeeds(control.get, "a"), "the cluster")
+    control.execute_command("ACL", "SETUSER", "default", "off")
+    if from_url:
+        scheme = "rediss" if kind is redis.RedisCluster else "valkeys"
+        client = kind.from_url(f"{scheme}://127.0.0.1:{port}", **options)
+    else:
+        client = kind("127.0.0.1", port, ssl=True, **options)
+    store = RedisStore(client)
+    assert [store.insert("a", value, 60) for value in (CLAIM, RIVAL)] == [None, CLAIM]
+    assert list(dict(store.scan(""))) == ["a"]

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -51,24 +49,40 @@ def _sentinel_client(parts: SplitResult) -> Any:
     return sentinel(addresses, sentinel_kwargs=own).master_for(unquote(service), **options)
 
 
-def connector(client: Any, timeout: float) -> Callable[..., Any]:
-    """Makes connections with the client's address, login and TLS settings. The client itself is left as it is."""
+def connect(client: Any, timeout: float) -> Any:
+    """A connection with the client's address, login and TLS settings. The client itself is left as it is."""
     pool = client.connection_pool
-    settings = _settings(pool, timeout)
+    settings = _bounded(pool.connection_kwargs, timeout)
     if hasattr(pool, "sentinel_manager"):
         manager = copy.copy(pool.sentinel_manager)
-        manager.sentinels = [_bounded_copy(sentinel, timeout) for sentinel in manager.sentinels]
+        manager.sentinels = [_bounded_sentinel(sentinel, timeout) for sentinel in manager.sentinels]
         settings["connection_pool"] = type(pool)(pool.service_name, manager).proxy
-    return partial(pool.connection_class, **settings)
+    connection = pool.connection_class(**settings)
+    connection.connect()
+    return connection
 
 
-def _bounded_copy(client: Any, timeout: float) -> Any:
-    pool = client.connection_pool
-    return type(client).from_pool(
-        type(pool)(connection_class=pool.connection_class, max_connections=2**31, **_settings(pool, timeout))
+def bounded_cluster(client: Any, timeout: float) -> Any:
+    """A client for the same Cluster, with the store's timeout. It connects at once."""
+    manager = client.nodes_manager
+    nodes = [type(node)(node.host, node.port) for node in client.get_nodes()]
+    settings = _bounded(client.get_connection_kwargs(), timeout)
+    settings.update(decode_responses=False, max_connections=2**31)
+    if manager.from_url:  # Its settings are then those of a pool, which the client takes only beside a URL.
+        host = f"[{nodes[0].host}]" if ":" in nodes[0].host else nodes[0].host
+        settings["url"] = f"redis://{host}:{nodes[0].port}"
+    # A map with a gap is refused, since the client would never refresh it for the keys in that gap.
+    return type(client)(
+        startup_nodes=nodes, address_remap=manager.address_remap, require_full_coverage=True, **settings
     )
 
 
-def _settings(pool: Any, timeout: float) -> dict[str, Any]:
-    kept = {name: value for name, value in pool.connection_kwargs.items() if not name.startswith(_LEFT_OUT)}
+def _bounded_sentinel(client: Any, timeout: float) -> Any:
+    pool = client.connection_pool
+    settings = _bounded(pool.connection_kwargs, timeout)
+    return type(client).from_pool(type(pool)(connection_class=pool.connection_class, **settings))
+
+
+def _bounded(settings: dict[str, Any], timeout: float) -> dict[str, Any]:
+    kept = {name: value for name, value in settings.items() if not name.startswith(_LEFT_OUT)}
     return {**kept, "socket_timeout": timeout, "socket_connect_timeout": timeout, "protocol": 2}

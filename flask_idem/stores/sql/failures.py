@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import sqlalchemy as sa
 
-from ..base import StoreFullError, ValueTooLargeError
-
 #: A deadlock, or a conflict under repeatable read. The statement did nothing, and can be sent again.
 LOST_A_RACE = ("40001", "40P01", 1213, 1205, 1020)
 FULL = ("53100", 1114, "database or disk is full")
@@ -14,6 +12,7 @@ READ_ONLY = ("25006", 1290, 1792, 1836, 3906)
 OTHER_SESSION = ("26000", "42P05")
 NOT_GRANTED = ("42501", 1142, 1143, 229)
 
+LATE = "The database did not answer in time."
 POOLER = (
     "The database is behind a pooler. The store's own connections need no setting, but with PgBouncer before 1.21 in"
     ' transaction mode the app\'s engine needs connect_args={"prepare_threshold": None}.'
@@ -35,8 +34,3 @@ def means(error: BaseException, codes: tuple[object, ...]) -> bool:
 def wants_new_connection(error: BaseException) -> bool:
     """After a failover behind one address, the old connections lead to a replica."""
     return getattr(error, "connection_invalidated", False) or means(error, READ_ONLY)
-
-
-def is_harmless(error: BaseException) -> bool:
-    """To the connection."""
-    return isinstance(error, (StoreFullError, ValueTooLargeError))

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import select
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import psycopg
 import sqlalchemy as sa
@@ -14,58 +13,34 @@ from psycopg.adapt import PyFormat, Transformer
 from psycopg.pq import ExecStatus, Format
 from psycopg.pq.abc import PGconn, PGresult
 
-from .direct import LATE, Direct
-from .failures import POOLER
+from ..base import Then
+from .direct import Direct
+from .failures import LATE, POOLER
+from .line import SQLLine
+from .statements import Row
 
 
-class Reply(NamedTuple):
-    rowcount: int | None
-    rows: list[Any]
+class PsycopgLine(SQLLine):
+    keeps_deadline = True
+    link: _Libpq
 
-    def fetchall(self) -> list[Any]:
-        return self.rows
-
-
-class Psycopg(Direct):
-    paramstyle = "numeric_dollar"
-    _is_committing = _changed_a_row = False
-
-    def __init__(self, connection: sa.Connection) -> None:
-        super().__init__(connection)
-        self._pgconn: PGconn = self._raw.pgconn
-        self._adapter = Transformer(self._raw)
-        self._prepared: dict[str, bytes] = {}
-        self._waiting: list[Callable[[bool], None]] = []  # At most one. A list's pop() is atomic.
+    def __init__(self, connection: sa.Connection, timeout: float) -> None:
+        super().__init__(connection, timeout)
         # A pooler makes up the process id that it greets us with. It may run each statement in another session.
-        is_pooled = connection.scalar(sa.select(sa.func.pg_backend_pid())) != self._pgconn.backend_pid
-        self._prepares = self._raw.prepare_threshold is not None and not is_pooled
-        if is_pooled and self._raw.prepare_threshold is not None:
+        is_pooled = connection.scalar(sa.select(sa.func.pg_backend_pid())) != self._raw.pgconn.backend_pid
+        may_prepare = self._raw.prepare_threshold is not None
+        if is_pooled and may_prepare:
             self.note = POOLER
         self._raw.prepare_threshold = None
+        self.link = _Libpq(connection, prepares=may_prepare and not is_pooled)
 
     def start(self, deadline: float) -> None:
-        self._deadline = deadline
-        if self._is_committing:
-            try:
-                result = self._next_result()
-                if result is None or result.status != ExecStatus.PIPELINE_SYNC:
-                    raise psycopg.OperationalError("The commit failed.")
-                self._pgconn.exit_pipeline_mode()
-            except psycopg.Error as error:
-                raise sa.exc.DBAPIError(None, None, error, connection_invalidated=True) from error
-            self._is_committing = False
-            self._tell(self._changed_a_row)
+        self.link.deadline = deadline
+        if self.owed:
+            self.link.await_commit()
+            self.tell(self.owed[0][1])
 
-    def collect(self, deadline: float) -> None:
-        if self._waiting:
-            with suppress(Exception):  # The next call meets the same failure.
-                self.start(deadline)
-            self.give_up()
-
-    def give_up(self) -> None:
-        self._tell(False)
-
-    def execute_soon(self, statement: Any, parameters: dict[str, Any], then: Callable[[bool], None]) -> bool:
+    def defer(self, statement: Any, row: Row, then: Then) -> bool:
         """Waits until the row is written, but not for the commit, which is what waits for the disk and the replicas.
 
         Each session is a process of its own, so a retry could overtake a statement that was only sent. It can't
@@ -73,50 +48,55 @@ class Psycopg(Direct):
         """
         if not psycopg.Pipeline.is_supported():
             return False
-        pgconn, (text, values) = self._pgconn, self._bind(statement, parameters)
-        try:
-            self._prepare(text)
-            pgconn.enter_pipeline_mode()
-            self._send(text, values)
-            pgconn.send_flush_request()
-            pgconn.pipeline_sync()
-            self._changed_a_row = self._receive().command_tuples == 1
-        except psycopg.Error as error:
-            raise self._translated(error) from error
-        self._is_committing = True
-        self._waiting.append(then)
+        self.owed.append((then, self.link.execute(statement, row, awaits_commit=False) == 1))
         return True
 
-    def _tell(self, landed: bool) -> None:
-        try:
-            then = self._waiting.pop()
-        except IndexError:
-            return
-        then(landed)
 
-    def _execute(self, text: str, values: list[Any]) -> Reply:
-        self._prepare(text)
-        self._send(text, values)
-        result = self._checked(self._receive())
-        self._adapter.set_pgresult(result)
-        rows = self._adapter.load_rows(0, result.ntuples, tuple)
-        self._adapter.set_pgresult(None)  # An idle connection should hold no response.
-        return Reply(result.command_tuples, rows)
+class _Libpq(Direct):
+    paramstyle = "numeric_dollar"
+    deadline = 0.0
 
-    def _prepare(self, text: str) -> None:
+    def __init__(self, connection: sa.Connection, prepares: bool) -> None:
+        super().__init__(connection)
+        self._pgconn: PGconn = self._raw.pgconn
+        self._adapter = Transformer(self._raw)
+        self._prepares = prepares
+        self._prepared: dict[str, bytes] = {}
+
+    def _execute(self, text: str, values: list[Any], awaits_commit: bool = True) -> Any:
+        """Without ``awaits_commit``, this returns the row count alone, and :meth:`await_commit` must follow."""
+        pgconn = self._pgconn
+        adapter = self._adapter
         if self._prepares and text not in self._prepared:
             name = b"flask_idem_%d" % len(self._prepared)
-            self._pgconn.send_prepare(name, text.encode(self._adapter.encoding))
+            pgconn.send_prepare(name, text.encode(adapter.encoding))
             self._checked(self._receive())
             self._prepared[text] = name
-
-    def _send(self, text: str, values: list[Any]) -> None:
-        pgconn, adapter = self._pgconn, self._adapter
+        if not awaits_commit:
+            pgconn.enter_pipeline_mode()
         sent = adapter.dump_sequence(values, [PyFormat.BINARY if type(v) is bytes else PyFormat.TEXT for v in values])
         if self._prepares:
             pgconn.send_query_prepared(self._prepared[text], sent, adapter.formats, Format.BINARY)
         else:
             pgconn.send_query_params(text.encode(adapter.encoding), sent, None, adapter.formats, Format.BINARY)
+        if not awaits_commit:
+            pgconn.send_flush_request()
+            pgconn.pipeline_sync()
+            return self._receive().command_tuples
+        result = self._checked(self._receive())
+        adapter.set_pgresult(result)
+        rows = adapter.load_rows(0, result.ntuples, tuple)
+        adapter.set_pgresult(None)  # An idle connection should hold no response.
+        return SimpleNamespace(rowcount=result.command_tuples, fetchall=rows.copy)
+
+    def await_commit(self) -> None:
+        try:
+            result = self._next_result()
+            if result is None or result.status != ExecStatus.PIPELINE_SYNC:
+                raise psycopg.OperationalError("The commit failed.")
+            self._pgconn.exit_pipeline_mode()
+        except psycopg.Error as error:
+            raise sa.exc.DBAPIError(None, None, error, connection_invalidated=True) from error
 
     def _receive(self) -> PGresult:
         """The last result: a commit that fails comes after that of the statement."""
@@ -135,7 +115,7 @@ class Psycopg(Direct):
     def _wait(self, events: int) -> None:
         poll = select.poll()  # Looked up now, as gevent replaces it.
         poll.register(self._pgconn.socket, events)
-        if not poll.poll(max(self._deadline - time.monotonic(), 0) * 1000):
+        if not poll.poll(max(self.deadline - time.monotonic(), 0) * 1000):
             raise TimeoutError(LATE)
         self._pgconn.consume_input()
 

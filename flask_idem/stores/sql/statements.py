@@ -11,7 +11,7 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from ..base import Entry, StoreError, ValueTooLargeError, Write
 from ..summary import TOKEN_BYTES, summarise_value
-from .direct import Direct, Link
+from .direct import Link
 from .failures import NOT_GRANTED, READ_ONLY, means
 from .table import DIALECTS
 
@@ -166,11 +166,7 @@ class Statements:
         return _entry(*rows[0][1:]) if rows else None
 
     def replace(self, link: Link, name: str, token: bytes, value: bytes, ttl: float) -> bool:
-        return link.execute(self.update, {"owner": token.hex(), **self.row(name, value, ttl)}).rowcount == 1
-
-    def replace_soon(self, link: Link, name: str, token: bytes, value: bytes, ttl: float, then: Any) -> bool:
-        row = {"owner": token.hex(), **self.row(name, value, ttl)}
-        return isinstance(link, Direct) and link.execute_soon(self.update, row, then)
+        return link.execute(self.update, self.row(name, value, ttl, token)).rowcount == 1
 
     def delete(self, link: Link, name: str, token: bytes) -> bool:
         return link.execute(self.remove, {"name": name, "owner": token.hex()}).rowcount == 1
@@ -192,12 +188,13 @@ class Statements:
         names = connection.scalars(self.expired.limit(limit)).all()
         return connection.execute(self.remove_expired, {"names": names}).rowcount if names else 0
 
-    def row(self, name: str, value: bytes, ttl: float) -> Row:
+    def row(self, name: str, value: bytes, ttl: float, owner: bytes = b"") -> Row:
         if len(value) > self.max_value_bytes:
             raise ValueTooLargeError(f"The database takes values of up to {self.max_value_bytes} bytes.")
         record = summarise_value(value)
         return {
             "name": name,
+            "owner": owner.hex(),
             "ttl": float(ttl),
             "new_token": value[:TOKEN_BYTES].hex(),
             "new_record": value,
@@ -218,4 +215,4 @@ def _readable(text: str) -> str:
 def _entry(value: bytes, expires: datetime, now: datetime) -> Entry:
     if now.tzinfo:  # Within one zone Python subtracts wall clocks, which is an hour out across daylight saving.
         now = now.astimezone(timezone.utc)
-    return Entry(value, (expires - now).total_seconds())
+    return Entry(bytes(value), (expires - now).total_seconds())  # psycopg2 gives a memoryview.

@@ -1,20 +1,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import scoped_session
 
-from ..base import Entry, Finding, Store, Write
+from ..base import Entry, Finding, Found, Store, Then, Write
+from .calls import Calls
 from .connecting import connect
-from .direct import Direct, Link
 from .engines import engine_from_url, supported
+from .line import SQLLine
 from .statements import Statements
 from .table import define_table
-from .workers import Workers
 
 
 class SQLAlchemyStore(Store):
@@ -59,7 +59,7 @@ class SQLAlchemyStore(Store):
         self.table = define_table(table_name, sa.MetaData() if metadata is None else metadata)
         self._create_table = create_table
         self._timeout = timeout
-        self._by_process: dict[int, Workers] = {}
+        self._by_process: dict[int, Calls] = {}
         self.defers = "engine" in vars(self) and self.engine.dialect.driver == "psycopg"
 
     @cached_property
@@ -89,27 +89,30 @@ class SQLAlchemyStore(Store):
         )
 
     def insert(self, name: str, value: bytes, ttl: float) -> bytes | None:
-        return self._workers().run(self.statements.insert, Write(name, value, ttl))[0]
+        return self._calls().run(lambda line: self.statements.insert(line.link, Write(name, value, ttl)))[0]
 
-    def insert_pair(self, first: Write, second: Write) -> tuple[bytes | None, bytes | None]:
-        found = self._workers().run(self.statements.insert, first, second)
-        return found[0], found[1]
+    def insert_pair(self, first: Write, second: Write) -> Found:
+        one, other = self._calls().run(lambda line: self.statements.insert(line.link, first, second))
+        return one, other
 
     def read(self, name: str) -> Entry | None:
-        return self._workers().run(self.statements.read, name)
+        return self._calls().run(lambda line: self.statements.read(line.link, name))
 
     def replace(self, name: str, token: bytes, value: bytes, ttl: float) -> bool:
-        return self._workers().run(self.statements.replace, name, token, value, ttl)
+        return self._calls().run(lambda line: self.statements.replace(line.link, name, token, value, ttl))
 
-    def replace_soon(self, name: str, token: bytes, value: bytes, ttl: float, then: Callable[[bool], None]) -> bool:
-        return self.defers and self._workers().run(self.statements.replace_soon, name, token, value, ttl, then)
+    def replace_soon(self, name: str, token: bytes, value: bytes, ttl: float, then: Then) -> bool:
+        sql = self.statements
+        return self.defers and self._calls().run(
+            lambda line: line.defer(sql.update, sql.row(name, value, ttl, token), then)
+        )
 
     def collect(self) -> None:
-        if workers := self._by_process.get(os.getpid()):
-            workers.collect()
+        if calls := self._by_process.get(os.getpid()):
+            calls.collect()
 
     def delete(self, name: str, token: bytes) -> bool:
-        return self._workers().run(self.statements.delete, name, token)
+        return self._calls().run(lambda line: self.statements.delete(line.link, name, token))
 
     def scan(self, prefix: str) -> Iterator[tuple[str, Entry]]:
         return self._scan(prefix, unfinished=False)
@@ -118,35 +121,39 @@ class SQLAlchemyStore(Store):
         return self._scan(prefix, unfinished=True)
 
     def purge(self, limit: int) -> int:
-        return self._workers().run(self.statements.purge, limit, is_hot=False)
+        return self._calls().run(lambda line: self.statements.purge(line.connection, limit), in_thread=True)
 
     def check(self) -> list[Finding]:
-        super().check()  # This connects, so that the next call gets the link that requests get.
-        return self._workers().run(self._findings)
+        super().check()
+        return self._calls().run(self._findings)
 
     def close(self) -> None:
-        if workers := self._by_process.get(os.getpid()):
-            workers.close()
+        if calls := self._by_process.get(os.getpid()):
+            calls.pool.close()
 
     def _scan(self, prefix: str, unfinished: bool) -> Iterator[tuple[str, Entry]]:
-        after: str | None = ""
+        def read_page(line: SQLLine) -> Any:
+            return self.statements.read_page(line.connection, after, unfinished)
+
+        after = ""
         while after is not None:
-            page, after = self._workers().run(self.statements.read_page, after, unfinished, is_hot=False)
+            page, after = self._calls().run(read_page, in_thread=True)
             yield from (item for item in page if item[0].startswith(prefix))
 
-    def _findings(self, link: Link) -> list[Finding]:
+    def _findings(self, line: SQLLine) -> list[Finding]:
         findings = []
-        if obstacle := self.statements.obstacle(link):
+        if obstacle := self.statements.obstacle(line.link):
             findings.append(Finding(obstacle))
         if self.statements.max_value_bytes < 2**20 + 2**16:
             findings.append(Finding("max_allowed_packet is too low for a response of 1 MiB. Set it to 16M.", False))
-        if self.session is not None and isinstance(link, Direct) and link.note:
-            findings.append(Finding(link.note, at_startup=False, is_problem=False))
+        if self.session is not None and line.note:
+            findings.append(Finding(line.note, at_startup=False, is_problem=False))
         return findings
 
-    def _workers(self) -> Workers:
-        """A child of ``fork`` has none of its parent's threads, and must leave its connections alone."""
-        if workers := self._by_process.get(os.getpid()):
-            return workers
-        connecting = partial(connect, self.engine, self.statements, self.table if self._create_table else None)
-        return self._by_process.setdefault(os.getpid(), Workers(connecting, self._timeout))
+    def _calls(self) -> Calls:
+        """A child of ``fork`` has none of its parent's threads, which may have been holding turns."""
+        if calls := self._by_process.get(os.getpid()):
+            return calls
+        missing = self.table if self._create_table else None
+        connecting = partial(connect, self.engine, self.statements, missing, self._timeout)
+        return self._by_process.setdefault(os.getpid(), Calls(connecting, self._timeout))

@@ -1,0 +1,158 @@
+"""One process's calls to the database: at most eight at a time, and each with a deadline.
+
+Most drivers wait for ever on a frozen server, and an app's engine is not ours to configure. So connecting runs in a
+thread, for which the caller stops waiting. So does every call on a driver that can't keep a deadline itself.
+"""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from ..base import StoreError, StoreFullError
+from ..pool import Pool
+from .failures import FULL, LATE, LOST_A_RACE, means, wants_new_connection
+from .line import SQLLine
+
+T = TypeVar("T")
+
+_MAX_CALLS = 8
+# Includes the threads that are still waiting for a frozen server.
+_MAX_THREADS = 64
+# How many timeouts a call may queue for, behind others that are being answered.
+_PATIENCE = 5
+# Starting a thread costs about as much as a call, so each waits this long for another job.
+_LINGER_SECONDS = 1
+
+
+class Calls:
+    _answered = 0.0
+
+    def __init__(self, connect: Callable[[], SQLLine], timeout: float) -> None:
+        self._open = connect
+        self._timeout = timeout
+        self._turns: queue.SimpleQueue[None] = queue.SimpleQueue()  # A semaphore, at a tenth of the cost.
+        for _ in range(_MAX_CALLS):
+            self._turns.put(None)
+        self._threads = threading.Semaphore(_MAX_THREADS)
+        self._idle_threads = threading.Semaphore(0)
+        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.pool = Pool(self._connect, wants_new_connection, _MAX_CALLS)
+
+    def run(self, operation: Callable[[SQLLine], T], *, in_thread: bool = False) -> T:
+        """``in_thread`` is for an operation that uses the line's ``connection``, which keeps no deadline."""
+        deadline = self._take_turn()
+        try:
+            result: T = self.pool.run(self._call, operation, deadline, in_thread, deadline=deadline)
+            self._answered = time.monotonic()
+            return result
+        finally:
+            self._turns.put(None)
+
+    def collect(self) -> None:
+        # This takes a turn, or a call might open a ninth connection. With no turn free, no line is idle.
+        with suppress(queue.Empty):
+            self._turns.get_nowait()
+            try:
+                self.pool.collect()
+            finally:
+                self._turns.put(None)
+
+    def _take_turn(self) -> float:
+        """The call's deadline. Only the server's silence counts towards it, so a burst is slow but not refused."""
+        began = time.monotonic()
+        while (left := self._deadline(began) - time.monotonic()) > 0:
+            with suppress(queue.Empty):
+                self._turns.get(timeout=left)
+                return max(self._deadline(began), time.monotonic() + 0.05)
+        raise TimeoutError(LATE)
+
+    def _deadline(self, began: float) -> float:
+        return min(max(began, self._answered) + self._timeout, began + _PATIENCE * self._timeout)
+
+    def _connect(self, deadline: float) -> SQLLine:
+        job = self._start(self._open)
+        try:
+            return _result(job, deadline)
+        except BaseException:
+            # A process so busy that connecting is slow would never recover if it dropped each late connection.
+            job.add_done_callback(self._keep_late)
+            raise
+
+    def _keep_late(self, job: Future[SQLLine]) -> None:
+        if job.exception() is None:
+            self.pool.use(job.result(), SQLLine.settle)
+
+    def _call(self, line: SQLLine, operation: Callable[[SQLLine], T], deadline: float, in_thread: bool) -> T:
+        line.start(deadline)
+        if line.keeps_deadline and not in_thread:
+            return _persist(operation, line, deadline)
+        line.job = self._start(lambda: _persist(operation, line, deadline))
+        result: T = _result(line.job, deadline)
+        line.job = None  # An idle connection should hold no response.
+        return result
+
+    def _start(self, function: Callable[[], T]) -> Future[T]:
+        """Not on an executor: Python joins its threads at exit, and one may be waiting for a frozen server."""
+        job: Future[T] = Future()
+        if self._idle_threads.acquire(blocking=False):
+            self._jobs.put((job, function))
+            return job
+        if not self._threads.acquire(blocking=False):
+            raise StoreError("Too many earlier calls are still waiting for the database.")
+        try:
+            threading.Thread(target=self._serve, args=(job, function), name="flask-idem-sql", daemon=True).start()
+        except RuntimeError:
+            self._threads.release()
+            if threading.main_thread().is_alive():
+                raise
+            job.set_result(function())  # Python 3.12 starts no thread at exit, when the keeper has writes to finish.
+        return job
+
+    def _serve(self, *task: Any) -> None:
+        while task:
+            job, function = task
+            try:
+                job.set_result(function())
+            except Exception as error:
+                job.set_exception(error)
+            task = self._next_task()
+        self._threads.release()
+
+    def _next_task(self) -> Any:
+        """``None`` if no call needs this thread for a while."""
+        self._idle_threads.release()
+        while True:
+            with suppress(queue.Empty):
+                return self._jobs.get(timeout=_LINGER_SECONDS)
+            if self._idle_threads.acquire(blocking=False):  # Otherwise a call is already counting on this thread.
+                return None
+
+
+def _result(job: Future[T], deadline: float) -> T:
+    try:
+        return job.result(deadline - time.monotonic())
+    except futures.TimeoutError:  # Before Python 3.11 this is not the built-in one.
+        raise TimeoutError(LATE) from None
+
+
+def _persist(operation: Callable[[SQLLine], T], line: SQLLine, deadline: float) -> T:
+    while True:
+        try:
+            return operation(line)
+        except sa.exc.DBAPIError as error:
+            is_late = time.monotonic() >= deadline
+            if is_late and error.connection_invalidated:  # This is how PyMySQL gives up.
+                raise TimeoutError(LATE) from error
+            if means(error, FULL):
+                raise StoreFullError("The database is out of space.") from error
+            if is_late or not means(error, LOST_A_RACE):
+                raise
