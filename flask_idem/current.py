@@ -16,7 +16,7 @@ from .core.claim import ClaimLostError
 from .core.run import Halt, Run
 from .core.steps import key_for, step_of
 from .errors import ConfigurationError, IdempotencyError
-from .stores.base import WORK_FINDERS, StoreError, Work
+from .stores.base import StoreError, Work
 
 #: Where a request holds these. Not in ``g``, which may outlive it, and which a copied context does not share.
 #: Each request that is really served has ``RUN``, if only as ``None``.
@@ -146,14 +146,11 @@ def current_run() -> Run | None:
     return None if request is None else vars(request).get(RUN)
 
 
-def _work_of_request() -> Work | None:
+def work_of_request() -> Work | None:
     """For a thread under ``copy_current_request_context``."""
     request = _request()
     run: Run | None = None if request is None else vars(request).get(RUN)
     return run.work if run else None
-
-
-WORK_FINDERS.append(_work_of_request)
 
 
 def run_to_protect(what: str) -> Run | None:

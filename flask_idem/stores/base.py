@@ -183,7 +183,3 @@ class Work:
 
     def close(self) -> None:
         """The run is over."""
-
-
-#: From the layers above: how a thread that was handed a run, without its context variables, finds that run's work.
-WORK_FINDERS: list[Callable[[], Work | None]] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from functools import cache
 from types import ModuleType
 
@@ -11,9 +12,13 @@ from .base import Store, Work
 _NONE = Work()
 
 
-def watch_work() -> Work:
-    """Start watching this thread or task, until the result is closed."""
-    work: Work = _sql().SQLWork() if "sqlalchemy" in sys.modules else _NONE
+def watch_work(find: Callable[[], Work | None] | None = None) -> Work:
+    """Start watching this thread or task, until the result is closed.
+
+    :param find: Gives the work that the calling thread was handed, as by ``flask.copy_current_request_context``, which
+        copies no context variable. It is asked at each SQL statement, so every run should pass the same function.
+    """
+    work: Work = _sql().SQLWork(find) if "sqlalchemy" in sys.modules else _NONE
     return work
 
 

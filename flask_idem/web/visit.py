@@ -7,7 +7,7 @@ from typing import Any
 
 from flask import Flask, Request, Response
 
-from ..current import BEFORE_GATE, is_replay, refusal_in
+from ..current import BEFORE_GATE, is_replay, refusal_in, work_of_request
 from ..errors import ConfigurationError, IdempotencyError
 from ..reporter import Reporter
 from ..stores.work import watch_work
@@ -47,7 +47,8 @@ class Visit:
         session = SessionWatch(plan.infers_caller, has_login, plan.policy.scope is not None)
         logins.forget_earlier_request()
         vars(request)[BEFORE_GATE] = reporter.enforced
-        self._gate = Gate(app, logins, plan, placement, request, reporter, body, reads, session, watch_work())
+        work = watch_work(work_of_request)
+        self._gate = Gate(app, logins, plan, placement, request, reporter, body, reads, session, work)
 
     def dispatch(self, run_view: Callable[..., Any], args: tuple[Any, ...], is_flasks_own: bool) -> Any:
         """Stands outside all of the view's decorators. The gate itself opens further in."""

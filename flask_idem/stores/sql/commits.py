@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import Engine, event
 from sqlalchemy.orm import Session
 
-from ..base import WORK_FINDERS
+from ..base import Work
 
 _READS = re.compile(
     r"(?:[\s(]|--[^\n]*\n|/\*(?:[^*]|\*(?!/))*\*/)*"
@@ -23,6 +23,8 @@ _WRITES = re.compile(r"\b(insert|delete|merge|(?<!for )(?<!key )update)\s", re.I
 # Several, where a view calls a function that has a claim of its own. Its writes are the view's too.
 _watches: ContextVar[tuple[Watch, ...]] = ContextVar("flask_idem.commits", default=())
 _is_own_work = ContextVar("flask_idem.own_work", default=False)
+# The open watches whose runs may be handed to another thread, and how such a thread finds its work.
+_shared: dict[Watch, Callable[[], Work | None]] = {}
 
 
 class Watch:
@@ -33,11 +35,13 @@ class Watch:
     in_view = True
     commits = 0
 
-    def __init__(self) -> None:
+    def __init__(self, find: Callable[[], Work | None] | None) -> None:
         #: The connections that have uncommitted writes.
         self.written: set[Any] = set()
         self.sessions: set[Any] = set()
         _watches.set((*_watches.get(), self))
+        if find is not None:
+            _shared[self] = find
 
     def inner(self) -> tuple[Watch, ...]:
         """Those of the runs that this one has called, and that have not ended."""
@@ -50,6 +54,7 @@ class Watch:
             self.sessions = {session for session in self.sessions if session.new or session.dirty or session.deleted}
 
     def stop(self) -> None:
+        _shared.pop(self, None)
         self.written.clear()
         self.sessions.clear()
         _watches.set(tuple(watch for watch in _watches.get() if watch is not self))
@@ -69,7 +74,7 @@ def _watching() -> tuple[Watch, ...]:
     if _is_own_work.get():
         return ()
     watches = _watches.get()
-    for find in WORK_FINDERS:
+    for find in set(_shared.values()):
         if (carried := getattr(find(), "watch", None)) is not None and carried not in watches:
             watches = carried, *watches
     return watches

@@ -45,8 +45,8 @@ def _database_of(engine: sa.Engine) -> tuple[object, ...]:
 class SQLWork(Work):
     _transaction: Transaction | None = None
 
-    def __init__(self) -> None:
-        self.watch = Watch()
+    def __init__(self, find: Callable[[], Work | None] | None) -> None:
+        self.watch = Watch(find)
 
     @property
     def commits(self) -> int:  # type: ignore[override]
