@@ -6,7 +6,6 @@ README = Path(__file__).with_name("README.md")
 
 FEATURES = {
     "sql": ["sqlalchemy>=2.0.30"],
-    "encryption": ["cryptography>=42"],
     "prometheus": ["prometheus-client>=0.20"],
     "opentelemetry": ["opentelemetry-api>=1.30"],
     "openapi": ["apispec>=6.4"],
@@ -88,6 +87,7 @@ setup(
     python_requires=">=3.10",
     install_requires=[
         "blinker>=1.9",
+        "cryptography>=42",
         "flask>=3.1",
         "hiredis>=3.0",
         "http-sf>=1.0.4",

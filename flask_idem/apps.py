@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 from flask import Flask, current_app, has_app_context, request, request_started
 
 from .errors import ConfigurationError
-from .runtime import Runtime
 from .web.declaring.guards import require_extension
 from .web.declaring.marks import UNSAFE_METHODS, Cover
+from .web.runtime import Runtime
 
 logger = logging.getLogger("flask_idem")
 

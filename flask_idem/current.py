@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar, Token
+from contextvars import ContextVar
 from copy import deepcopy
 from typing import Any
 from uuid import uuid4
@@ -18,14 +18,15 @@ from .core.steps import key_for, step_of
 from .errors import ConfigurationError, IdempotencyError
 from .stores.base import StoreError, Work
 
-#: Where a request holds these. Not in ``g``, which may outlive it, and which a copied context does not share.
-#: Each request that is really served has ``RUN``, if only as ``None``.
-RUN, REPLAYED, BEFORE_GATE = "_idem_run", "_idem_replayed", "_idem_before_gate"
+#: A request holds its gate and its run under these names. Flask's ``g`` may outlive a request, and a copied context
+#: does not share it. Each request that is really served has ``RUN``, if only as ``None``.
+GATE = "_idem_gate"
+RUN = "_idem_run"
 
 get_request: Callable[[], flask.Request] = flask.request._get_current_object  # type: ignore[attr-defined]
 
-# The run of the innermost view, stream or function, and the request in which it was called.
-_call: ContextVar[tuple[Run | None, flask.Request | None] | None] = ContextVar("flask_idem.call", default=None)
+#: The run of the innermost view, stream or function, and the request in which it was called.
+running: ContextVar[tuple[Run | None, flask.Request | None] | None] = ContextVar("flask_idem.call", default=None)
 
 
 class Recovery(enum.Enum):
@@ -77,7 +78,7 @@ class CurrentClaim:
         _require_context("keep")
         if run := run_to_protect("current_claim.keep()"):
             if step := step_of(run):
-                step.disclaimed = False
+                step.is_released = False
             with _as_refusals():
                 run.keep()
 
@@ -135,11 +136,12 @@ def is_replay() -> bool:
 
     For example: ``if not is_replay(): count_order()``.
     """
-    return flask.has_request_context() and REPLAYED in vars(get_request())
+    return bool((gate := current_gate()) and gate.is_replay)
 
 
 def current_run() -> Run | None:
-    request, call = _request(), _call.get()
+    request = current_request()
+    call = running.get()
     # A request that is only made up, as for url_for() in a task, does not hide the run around it.
     if call is not None and (request is None or request is call[1] or RUN not in vars(request)):
         return call[0]
@@ -148,14 +150,19 @@ def current_run() -> Run | None:
 
 def work_of_request() -> Work | None:
     """For a thread under ``copy_current_request_context``."""
-    request = _request()
+    request = current_request()
     run: Run | None = None if request is None else vars(request).get(RUN)
     return run.work if run else None
 
 
+def current_gate() -> Any:
+    """The gate of the request, if it is a covered one."""
+    return vars(get_request()).get(GATE) if flask.has_request_context() else None
+
+
 def run_to_protect(what: str) -> Run | None:
     """For what is called because of an effect, which a hook or a decorator before the gate would have on every try."""
-    if (run := current_run()) is None and (request := _request()) and vars(request).get(BEFORE_GATE):
+    if (run := current_run()) is None and (gate := current_gate()) and gate.is_ahead:
         raise ConfigurationError(
             f"{what} was called by a hook or a decorator that runs before the key is claimed, where it protects"
             " nothing. Call it from the view, or write @idempotent above that decorator."
@@ -173,23 +180,15 @@ def refusal_in(error: BaseException | None) -> IdempotencyError | None:
 
 def is_stray() -> bool:
     """No view, function or served request is known to have started this thread."""
-    return _call.get() is None and not (flask.has_request_context() and RUN in vars(get_request()))
+    return running.get() is None and not (flask.has_request_context() and RUN in vars(get_request()))
 
 
-def enter_run(run: Run | None) -> Token[Any]:
-    """Make it current, until :func:`leave_run` is given the result."""
-    return _call.set((run, _request()))
-
-
-leave_run = _call.reset
-
-
-def _request() -> flask.Request | None:
+def current_request() -> flask.Request | None:
     return get_request() if flask.has_request_context() else None
 
 
 def _require_context(method: str) -> None:
-    if _call.get() is None and not flask.has_request_context():
+    if running.get() is None and not flask.has_request_context():
         raise RuntimeError(
             f"current_claim.{method}() was called outside a request or an @idem.once function, where it could protect"
             " nothing. To use it in a thread, wrap the thread's function in flask.copy_current_request_context."

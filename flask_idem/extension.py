@@ -11,17 +11,19 @@ from typing_extensions import Unpack
 from .apps import Apps
 from .cli import idem_command
 from .core.flows import around
+from .core.keeper import flush_at_exit
+from .core.shutdown import before_sigterm
 from .errors import ConfigurationError
 from .functions.once import Once
 from .functions.operations import KeyRecord, Operations
 from .layers import around_innermost
 from .options import AppOptions, FunctionOptions, ViewOptions, parse_options, without_app_wide
-from .runtime import runtime_of
 from .web.declaring.declare import declaration_of
 from .web.declaring.marks import Cover
 from .web.forms import idempotency_field
 from .web.hooks import wrap_dispatch
 from .web.middleware import wrap_wsgi
+from .web.runtime import runtime_of
 from .web.script import add_script
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -57,6 +59,7 @@ class Idempotency:
         app.cli.add_command(idem_command)
         app.wsgi_app = wrap_wsgi(app.wsgi_app, runtime)  # type: ignore[method-assign]
         wrap_dispatch(app, runtime)
+        before_sigterm(flush_at_exit)
 
     def resolve(self, app: Flask) -> None:
         """Check the app's declarations and its store now, rather than at the first request: ``idem.resolve(app)``.

@@ -30,6 +30,7 @@ class Reporter(Struct, eq=False):
     #: The request has let go, so whatever context is current belongs to another.
     detached: bool = False
     claimed_at: float = 0.0
+    store_has_failed: bool = False
 
     def __str__(self) -> str:
         return f"{self.method} {self.endpoint}: key {self.key!r} (id {self.id})"
@@ -60,6 +61,7 @@ class Reporter(Struct, eq=False):
         self._send(signals.request_unprotected, signals.RequestUnprotected, reason)
 
     def store_failed(self, operation: str, error: Exception) -> None:
+        self.store_has_failed = True
         self._send(signals.cache_failed, signals.CacheFailed, operation, error)
 
     def warn(self, what: str) -> None:

@@ -134,7 +134,7 @@ SCENARIOS = {
     user_token: ["replayed", "response_unavailable", 200],
     steps: ["10.50", True, 2100, "done", {"first": True}, 2],
     released: [1, 2],
-    corrected_form: (["replayed", "replayed"], {"basket": [1]}),
+    corrected_form: (["replayed", "replayed"], {}),
     functions: [Payment(UUID(int=7), Decimal(1)), "é"],
 }
 

@@ -672,7 +672,7 @@ def test_previous_keeps_old_and_new_workers_in_step(make, setting):
     old, new = make(**before).ship(), make(**after).ship()
     both = make(**after).ship(previous={setting: before[setting]})
     assert [old(0), old(1), both(1)] == ["parcel 1", "parcel 2", "parcel 2"]
-    assert [both(2), old(2), new(2)] == ["parcel 1"] * 3
+    assert [both(2), outcome(old, 2), new(2)] == ["parcel 1", "in_progress", "parcel 1"]
 
 
 @pytest.mark.parametrize("allowed", [None, "DEBUG", "TESTING"])

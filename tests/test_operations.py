@@ -248,8 +248,8 @@ def test_a_key_is_settled_and_released_under_previous(setting, began):
     both.idem.settle(first.killed("paid"), "settled")
     both.idem.release(first.killed("unpaid"))
     assert list(both.idem.keys("unknown")) == []
-    assert [shop.post("paid").text for shop in (old, both)] == ["settled"] * 2
-    assert [shop.post("unpaid").json["attempt"] for shop in (both, old)] == [2, 2]
+    assert (both.post("paid").text, both.post("unpaid").json["attempt"]) == ("settled", 2)
+    assert old.post("unpaid").status_code == (201 if first is old else 409)
 
 
 def test_keys_can_be_listed_after_a_move_from_memcached(new_store_url):

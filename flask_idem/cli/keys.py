@@ -15,7 +15,7 @@ from werkzeug.http import unquote_header_value
 from ..core.results import ResultError
 from ..functions.once import METHOD
 from ..functions.operations import MISSING, STATES, KeyRecord, Operations
-from ..runtime import Runtime
+from ..web.runtime import Runtime
 from .group import command
 from .output import Row, as_lines, print_array, print_table, report
 

@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from ..options import KeySource
-from ..runtime import Runtime
 from ..web.declaring.coverage import Route
+from ..web.runtime import Runtime
 from .group import command
 from .output import Row, print_array, print_table
 

@@ -10,10 +10,10 @@ from ..core.outages import summarise
 from ..core.sweeper import BATCH
 from ..functions.operations import can_list
 from ..plans import UNSET_STORE
-from ..runtime import Runtime
 from ..stores.base import Finding
 from ..stores.summary import TOKEN_BYTES
 from ..stores.work import try_joining
+from ..web.runtime import Runtime
 from .group import command
 from .output import report
 
@@ -24,8 +24,8 @@ _PROBE_SECONDS = 60
 def check_command(runtime: Runtime, as_json: bool) -> None:
     """Do with a probe key all that a request does, and fail on any unsafe setting."""
     present = runtime.keyspace
-    keyspaces = {id(keyspace.store): keyspace for keyspace in [*runtime.settings.keyspaces.values(), present]}
-    findings = [Finding(UNSET_STORE)] if runtime.settings.store_is_unset and not runtime.app.testing else []
+    keyspaces = {id(keyspace.store): keyspace for keyspace in [*runtime.keyspaces.values(), present]}
+    findings = [Finding(UNSET_STORE)] if runtime.store_is_unset and not runtime.app.testing else []
     reachable = True
     for keyspace in keyspaces.values():
         reached, found = _examine(keyspace)
@@ -72,7 +72,7 @@ def _examine(keyspace: Keyspace) -> tuple[bool, list[Finding]]:
 
 def _probe(keyspace: Keyspace) -> str | None:
     store = keyspace.store
-    name = keyspace.annex_name("probe", os.urandom(16))
+    name = keyspace.side_name("probe", os.urandom(16))
     claimed, renewed, finished = (os.urandom(TOKEN_BYTES) for _ in range(3))
     steps: dict[str, Callable[[], bool]] = {
         "claim": lambda: store.insert(name, claimed, _PROBE_SECONDS) is None,

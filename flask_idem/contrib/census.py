@@ -17,10 +17,10 @@ import msgspec
 from flask import Flask
 
 from ..core.outages import summarise
-from ..core.slot import annex, data_of
+from ..core.record import data_of, side_value
 from ..functions.operations import Operations, can_list
-from ..runtime import Runtime, runtime_of
 from ..stores.summary import TOKEN_BYTES
+from ..web.runtime import Runtime, runtime_of
 
 logger = logging.getLogger("flask_idem")
 
@@ -59,14 +59,14 @@ def count_unknown(app: Flask) -> Count | None:
         store = runtime.keyspace.store
         if not can_list(store):
             return None
-        name = runtime.keyspace.annex_name("census")
+        name = runtime.keyspace.side_name("census")
         # Where there is no entry yet, this one says that a count is due.
-        store.insert(name, annex(b"null"), _TURN_SECONDS)
+        store.insert(name, side_value(b"null"), _TURN_SECONDS)
         entry = store.read(name)
         if entry and entry.time_left <= _KEPT_SECONDS:
             last = _decode(data_of(entry.value))
             turn = max(_TURN_SECONDS, REST * last.took if last else 0)
-            if store.replace(name, entry.value[:TOKEN_BYTES], annex(data_of(entry.value)), _KEPT_SECONDS + turn):
+            if store.replace(name, entry.value[:TOKEN_BYTES], side_value(data_of(entry.value)), _KEPT_SECONDS + turn):
                 thread = threading.Thread(target=_recount, args=(runtime, name), name="flask-idem-census", daemon=True)
                 thread.start()
                 thread.join(PATIENCE_SECONDS)
@@ -85,7 +85,7 @@ def _recount(runtime: Runtime, name: str) -> None:
         # This also writes over another worker's turn, or a first count that outlasts its own would always be lost.
         store = runtime.keyspace.store
         if entry := store.read(name):
-            value = annex(msgspec.json.encode(count))
+            value = side_value(msgspec.json.encode(count))
             store.replace(name, entry.value[:TOKEN_BYTES], value, _KEPT_SECONDS + REST * count.took)
 
 

@@ -11,10 +11,10 @@ from flask import Flask, current_app
 
 from ..errors import PROBLEM_JSON, REASONS, RETRYABLE
 from ..options import Policy
-from ..runtime import runtime_of
 from ..stores.extras import needs_extra
 from ..web.request.keys import FORM_TYPES, places_of
 from ..web.responses import REPLAYED
+from ..web.runtime import runtime_of
 
 with needs_extra("openapi"):
     from apispec import APISpec, BasePlugin

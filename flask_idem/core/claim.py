@@ -1,30 +1,83 @@
-"""The life of a claim on one name, written once for every store: it is won, renewed, saved and ended."""
+"""The life of a claim, written once for every store: it is won, renewed, saved and ended.
+
+Each stored value begins with a token: twelve bytes that name its owner, then the number of the write. Each write names
+the token that it expects to find. So a stalled owner can't touch its successor's record, and a write that was delayed
+on its way can't undo a later one.
+"""
 
 from __future__ import annotations
 
+import enum
+import itertools
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, Literal, Protocol
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from ..stores.base import Entry, KeyBusyError, StoreError, StoreFullError, ValueTooLargeError, Work, Write
-from ..stores.summary import TOKEN_BYTES
+from ..stores.base import Entry, KeyBusyError, Store, StoreError, StoreFullError, ValueTooLargeError, Work, Write
+from ..stores.summary import TOKEN_BYTES, Proof
 from . import pages
 from .endings import Terms
 from .keeper import Chore, current_keeper
-from .places import Answer, FixedProofs, Outcome, Place, Verdict
-from .record import Record, Step, pack, unpack
-from .slot import MAX_RACES, Observer, Slot
-from .twins import pointer_to, was_made_under, win_twin
+from .keyspace import Keyspace
+from .older import is_older_copy
+from .pointers import Pointer, Target, pack_pointer, unpack_pointer
+from .record import FORMAT, Record, Step, data_of, encode, pack, side_value, unpack
 
-POSTSCRIPT_SECONDS = 60.0
+COOKIE_SECONDS = 60.0
+
+_MAX_RACES = 8
 # After a longer run the connection may have been dropped, and a wait for the reply adds nothing to speak of.
 _QUICK_SECONDS = 0.25
 # A claim that timed out may still be on its way, and land after the write that takes it back.
 _STRAY_PAUSES = (0.5, 2.0, 8.0)
+
+Outcome = Literal["stored", "kept", "released", "lost"]
+
+
+class Verdict(enum.Enum):
+    RUN = enum.auto()
+    #: The claim is won, and the app's ``recover`` function is to say what the first attempt did.
+    RECOVER = enum.auto()
+    DONE = enum.auto()
+    IN_PROGRESS = enum.auto()
+    UNKNOWN = enum.auto()
+    #: The key was used for another request.
+    REUSED = enum.auto()
+    #: The request differs from the first in something that a retry must match.
+    UNPROVEN = enum.auto()
+    #: The same request was made under another name.
+    ELSEWHERE = enum.auto()
+    UNREADABLE = enum.auto()
+
+
+WINS = (Verdict.RUN, Verdict.RECOVER)
+
+
+class Answer(Struct):
+    """What a run leaves for its retries."""
+
+    status: int | None
+    response: bytes | None
+    #: There should have been a response, but it is too large or was cut short.
+    is_missing: bool = False
+    correctable: bool = False
+    cookies: bytes | None = None
+
+
+class Listener(Protocol):
+    """Hears of a claim, perhaps after its request and on another thread. Its ``str()`` names that request."""
+
+    def settled(self, outcome: Outcome) -> None: ...
+
+    def store_failed(self, operation: str, error: Exception) -> None: ...
 
 
 class ClaimLostError(Exception):
@@ -32,268 +85,409 @@ class ClaimLostError(Exception):
 
 
 class Claim:
-    #: The record that another request left under the name, once one has been seen, and that request's token.
+    #: Another request's record that this claim has met, and its name.
     found: Record | None = None
-    found_token = b""
-    #: The entry that this claim took over, and the steps in it.
+    found_name = ""
+    #: The entry that this claim took over, and the state and the steps in it.
     taken: Entry | None = None
+    taken_state = ""
     history: list[Step] | None = None
-    lost = ended = False
+    #: The token that we believe is in the store.
+    token = b""
+    is_lost = False
+    has_ended = False
     renew_at = math.inf
-    _won_at = -math.inf
-    #: Hears how the claim ended, perhaps later and on another thread.
-    on_settled: Callable[[Outcome], None] | None = None
 
-    def __init__(self, place: Place, record: Record, terms: Terms, observer: Observer, work: Work) -> None:
-        self.place = place
-        self._keeper = keeper = current_keeper()
-        self.slot = Slot(place.keyspace, work.store_for(place.keyspace.store), place.name, observer, keeper.new_owner())
-        self._terms = terms
-        self._work = work
-        self._life = life = terms.ttl if terms.ttl > terms.lease else terms.lease
-        self.record = replace(record, proofs=place.credentials.proofs(), lapses_at=life - terms.lease)
-        self.record.resumable = terms.resumable
-        self.record.ttl = terms.ttl
-        if terms.hides_steps:
-            self.record.state = "unknown"
-
-    @property
-    def defers(self) -> bool:
-        return self.slot.store.defers and self._terms.defers
+    def __init__(
+        self,
+        keyspace: Keyspace,
+        name: str,
+        record: Record,
+        *,
+        matches: Callable[[tuple[Proof, ...]], bool],
+        pointers: list[Pointer],
+        terms: Terms,
+        listener: Listener,
+        work: Work,
+    ) -> None:
+        """``matches`` says whether this request fits any of the proofs in another's record."""
+        self.keyspace = keyspace
+        self.store = work.store_for(keyspace.store)
+        self.name = name
+        self.pointers = pointers
+        self.terms = terms
+        self.listener = listener
+        self.work = work
+        self._matches = matches
+        self._keeper = current_keeper()
+        self._owner = self._keeper.new_owner()
+        self._numbers = itertools.count()
+        self._saving = threading.Lock()
+        self._pages: dict[str, bytes] = {}
+        self._life = max(terms.ttl, terms.lease)
+        # Pointers and pages are written again once half of this has passed, so they outlive the record.
+        self._margin = max(2 * terms.lease, self._life / 24)
+        self.record = self._first_record = record
+        record.lapses_at = self._life - terms.lease
+        record.resumable = terms.resumable
+        record.ttl = terms.ttl
 
     # Winning
 
     def acquire(self) -> Verdict:
         """Win the key, or say what stands in the way. Raises ``StoreError``."""
         try:
-            for _ in range(MAX_RACES):
+            for _ in range(_MAX_RACES):
                 if verdict := self._try_to_acquire():
                     return verdict
         except KeyBusyError:
-            self._work.abort()
-            self.withdraw()
+            self.work.abort()
+            self._withdraw()
         except BaseException:
-            self.take_back_stray()
+            self._take_back_later()
             raise
         return Verdict.IN_PROGRESS
 
     def _try_to_acquire(self) -> Verdict | None:
         """``None`` means that the record changed under us."""
-        slot, terms = self.slot, self._terms
-        value, pointer = slot.stamp(self.record), pointer_to(self.place, self._annex_life)
-        existing, rival = slot.insert(slot.name, value, self._life, pointer)
+        value = self._stamp(self.record)
+        # Nearly always there is only the request's pointer, and it goes in with the record.
+        is_usual = len(self.pointers) == 1 and self.pointers[0].is_of_request
+        existing, rival = self._insert(value, self.pointers[0] if is_usual else None)
         if existing is None or existing == value:  # The client library may have sent it twice.
-            slot.token = value[:TOKEN_BYTES]
-            return self._hold(Verdict.RUN, pointer, rival, paired=existing is None)
-
-        if verdict := self.judge(existing):
-            return verdict
-        found, entry = self.found, slot.read()
-        if found is None or entry is None or entry.value != existing:
-            return None
-        if found.is_leased(entry.time_left):
-            return Verdict.IN_PROGRESS
-        if not self.place.credentials.match(found.proofs):
-            return Verdict.UNPROVEN
-        is_safe = terms.rerun or (terms.resumable and found.is_resumable)
-        rerun = found.state == "released" or (is_safe and found.state == "running")
-        if not (rerun or terms.recover) or (history := pages.history(found, slot.read_annex)) is None:
-            return Verdict.UNKNOWN
-        # A recovery stays "unknown", so that dying in the middle of one never qualifies for a rerun.
-        successor = replace(found, attempt=found.attempt + 1, state="running" if rerun else "unknown")
-        successor.lapses_at, self.taken = self.record.lapses_at, entry
-        successor.resumable = terms.resumable
-        successor.ttl = terms.ttl
-        if not slot.write(slot.stamp(successor), self._life, over=self.found_token):
-            self.taken = None
-            return None
-        self._fresh, self.record, self.history = self.record, successor, history
-        return self._hold(Verdict.RUN if rerun else Verdict.RECOVER, pointer, rival, paired=False)
-
-    def judge(self, value: bytes) -> Verdict | None:
-        """What another request's record means for this one, unless that depends on its lease."""
-        found = self.found = unpack(value)
-        self.found_token = value[:TOKEN_BYTES]
-        if found is None:
-            return Verdict.UNREADABLE
-        if found.fingerprint != self.record.fingerprint:
-            return Verdict.REUSED
-        if found.state == "done":
-            return Verdict.DONE if self.place.credentials.match(found.proofs) else Verdict.UNPROVEN
-        return None
-
-    def _hold(self, verdict: Verdict, pointer: Write | None, rival: bytes | None, *, paired: bool) -> Verdict:
-        slot, place, fingerprint = self.slot, self.place, self.record.fingerprint
-        if pointer and not paired:
-            rival = slot.insert(*pointer)[0]
-        alone = not pointer or win_twin(slot, place, fingerprint, pointer, rival)
-        if not alone or (place.former and was_made_under(slot, fingerprint, place.former)):
-            self.withdraw()
-            return Verdict.TWIN
-        self._won_at = now = time.monotonic()
-        self.renew_at, self._saving = now + self._terms.lease / 3, threading.Lock()
+            self.token = value[:TOKEN_BYTES]
+            verdict: Verdict | None = Verdict.RUN
+        else:
+            verdict = self._meet(existing)
+            if verdict not in WINS:
+                return verdict
+        is_clear = is_usual and existing is None and rival is None
+        for pointer in () if is_clear else self.pointers:
+            if refusal := self._point(pointer, rival):
+                self._withdraw()
+                return refusal
+        self._won_at = self._prolonged_at = time.monotonic()
+        self.renew_at = self._won_at + self.terms.lease / 3
+        self._matches = bool  # A write that is repeated later must not keep the whole request in memory.
         self._keeper.hold(self)
         return verdict
 
-    def withdraw(self) -> None:
+    def _insert(self, value: bytes, pointer: Pointer | None) -> tuple[bytes | None, bytes | None]:
+        """The record and its pointer in one round trip. Returns what stood in the way of each."""
+        store = self.store
+        write = Write(self.name, value, self._life)
+        try:
+            if pointer is None:
+                found = self.call("insert", store.insert, *write), None
+            elif pointer.only_looks:
+                found = self.call("insert", store.insert_and_read, write, pointer.name)
+            else:
+                pointer.value = pack_pointer(value[:TOKEN_BYTES], self.name, pointer.verifier)
+                second = Write(pointer.name, pointer.value, self._life + self._margin)
+                found = self.call("insert", store.insert_pair, write, second)
+                if found != (None, None):
+                    pointer.value = b""
+        except StoreFullError:  # A full store can still say what it has.
+            if (entry := self.read(self.name)) is None or entry.value == value:
+                raise
+            return entry.value, None
+        if self.keyspace.outages.open and found[0] is None:
+            self.keyspace.outages.recovered()
+        return found
+
+    def _meet(self, existing: bytes) -> Verdict | None:
+        """What another request's value under our name means. If it is safe to run, take the name over."""
+        self.found_name = self.name
+        found = self.found = unpack(existing)
+        if found is None:
+            return self._meet_pointer(existing)
+        if found.fingerprint != self.record.fingerprint:
+            return Verdict.REUSED
+        if found.state == "done":
+            return Verdict.DONE if self._matches(found.proofs) else Verdict.UNPROVEN
+        entry = self.read(self.name)  # Only the store's clock says whether the lease holds.
+        if entry is None or entry.value != existing:
+            return None
+        if found.is_leased(entry.time_left):
+            return Verdict.IN_PROGRESS
+        if not self._matches(found.proofs):
+            return Verdict.UNPROVEN
+        return self._take_over(found, entry)
+
+    def _take_over(self, found: Record, entry: Entry) -> Verdict | None:
+        terms = self.terms
+        is_safe = terms.rerun or (terms.resumable and found.is_resumable)
+        may_run = found.state == "released" or (is_safe and found.state == "running")
+        if not (may_run or terms.recover) or (history := pages.history(found, self.read_side_value)) is None:
+            return Verdict.UNKNOWN
+        successor = replace(
+            found,
+            attempt=found.attempt + 1,
+            # A recovery stays "unknown", so that dying in the middle of one never qualifies for a rerun.
+            state="running" if may_run else "unknown",
+            proofs=self.record.proofs,
+            pointer=self.record.pointer,
+            lapses_at=self.record.lapses_at,
+            resumable=terms.resumable,
+            ttl=terms.ttl,
+        )
+        self.taken = entry
+        if not self._write(self._stamp(successor), self._life, over=entry.value[:TOKEN_BYTES]):
+            self.taken = None
+            return None
+        self.record = successor
+        self.taken_state = found.state
+        self.history = history
+        return Verdict.RUN if may_run else Verdict.RECOVER
+
+    def _withdraw(self) -> None:
         """Give back a name that was won, before anything has run. It may be acquired again."""
-        self._keeper.drop(self)
-        if self.slot.token:
+        if self.token:
             try:
                 self._undo()
             except BaseException:
-                self.take_back_stray()
+                self._take_back_later()
                 raise
-            self._work.commit()
-            if self.history is not None:
-                self.record = self._fresh
-            self.slot.token, self.taken, self.history = b"", None, None
+            self.work.commit()
+            self.record = self._first_record
+            self.token = b""
+            self.taken_state = ""
+            self.taken = self.history = None
 
-    def take_back_stray(self) -> None:
-        self._keeper.drop(self)
-        self._work.abort()
+    def _take_back_later(self) -> None:
+        self.work.abort()
         pauses = iter(_STRAY_PAUSES)
         self._keeper.tidy(Chore(lambda: None if self._undo() else next(pauses, None), time.monotonic() + self._life))
 
     def _undo(self) -> bool:
-        """True if our record was there. An earlier owner that was only stalled can then still finish."""
-        if self.taken is None:
-            return self.slot.delete()
-        value, time_left = self.taken
-        if self.found and self.history is not None and self.found.notes != self.record.notes:
-            value = pack(value[:TOKEN_BYTES], replace(self.found, notes=self.record.notes))
-        return self.slot.restore(value, max(time_left, 0.001))
+        """Leave the name as it was found. True if our record was there."""
+        if self.taken is not None:
+            # With the earlier owner's token back in its place, that owner can still finish if it was only stalled.
+            value, time_left = self.taken
+            earlier = unpack(value)
+            if earlier and self.history is not None and earlier.notes != self.record.notes:
+                value = pack(value[:TOKEN_BYTES], replace(earlier, notes=self.record.notes))
+            return self._fenced(self.token, "replace", value, max(time_left, 0.001))
+        was_there = self._fenced(self.token, "delete")
+        for pointer in self.pointers:
+            target = unpack_pointer(pointer.value)
+            # If the record is another request's by now, that request may count on this pointer.
+            if was_there and target and not target.is_shared:
+                self.call("delete", self._store_of(pointer).delete, pointer.name, pointer.value[:TOKEN_BYTES])
+        return was_there
+
+    # Pointers
+
+    def _meet_pointer(self, existing: bytes) -> Verdict | None:
+        """Our name points to another run's record, as after a sign-up that logged us in."""
+        if (target := unpack_pointer(existing)) is None:
+            return Verdict.UNREADABLE
+        if verdict := self._follow(target, Pointer(self.keyspace.store, self.name)):
+            return verdict
+        self.call("delete", self.keyspace.store.delete, self.name, existing[:TOKEN_BYTES])
+        return None
+
+    def _follow(self, target: Target, pointer: Pointer) -> Verdict | None:
+        """What the record behind another's pointer means for our request. ``None`` if it has gone."""
+        if target.is_foreign and not pointer.is_foreign:
+            return Verdict.IN_PROGRESS  # The next try may reach a worker that has both settings.
+        entry = self.read(target.name, self.store if target.is_foreign else pointer.store)
+        if entry is None or unpack_pointer(entry.value):
+            return None
+        if (record := unpack(entry.value)) is None:
+            return Verdict.ELSEWHERE
+        self.found = record
+        self.found_name = target.name
+        if record.fingerprint != self.record.fingerprint:
+            return Verdict.REUSED
+        if record.is_leased(entry.time_left):
+            return Verdict.IN_PROGRESS
+        proofs = (record.later_proofs or {}).get(self.name, ())
+        return Verdict.DONE if record.state == "done" and self._matches(proofs) else Verdict.ELSEWHERE
+
+    def _point(self, pointer: Pointer, existing: bytes | None, *, insists: bool = False) -> Verdict | None:
+        """Make the pointer lead to our record, or say why this request must not run. ``existing`` saves a read."""
+        # A pointer that is new after the view can't join the view's transaction any more.
+        store = pointer.store if insists and not pointer.value else self._store_of(pointer)
+        own = Target(self.name, pointer.verifier, is_foreign=pointer.is_foreign)
+        ttl = self._life + self._margin
+        for _ in range(_MAX_RACES):
+            if not existing and (entry := self.read(pointer.name, store)):
+                existing = entry.value
+            successor = self._in_place_of(existing, own, pointer, insists) if existing else own
+            if isinstance(successor, Verdict):
+                return successor
+            if pointer.only_looks:
+                return None
+            value = pack_pointer(self._new_token(), *successor)
+            if existing:
+                is_written = self.call("replace", store.replace, pointer.name, existing[:TOKEN_BYTES], value, ttl)
+            else:
+                is_written = self.call("insert", store.insert, pointer.name, value, ttl) in (None, value)
+            if is_written:
+                pointer.value = value
+                return None
+            existing = None
+        raise KeyBusyError
+
+    def _in_place_of(self, existing: bytes, own: Target, pointer: Pointer, insists: bool) -> Target | Verdict:
+        """What to write over the value that is in a pointer's way, or the reason to leave it."""
+        if (other := unpack_pointer(existing)) is None:
+            return own if is_older_copy(existing, self.record) else Verdict.ELSEWHERE
+        if (other.name, other.is_foreign) == (own.name, own.is_foreign):
+            # An earlier attempt left it. Rewrite it all the same: another request may have seen our record missing,
+            # and our new token makes its takeover of the pointer fail.
+            return own._replace(verifier=other.verifier and own.verifier, is_shared=other.is_shared)
+        if insists or other.lets_pass(own.verifier):
+            return own._replace(is_shared=True)
+        verdict = self._follow(other, pointer)
+        # A request's pointer to a record of another request is left over from a reused key.
+        if verdict and not (verdict is Verdict.REUSED and pointer.is_of_request):
+            return verdict
+        if other.is_shared and not own.verifier:
+            return Verdict.ELSEWHERE
+        return own._replace(is_shared=other.is_shared)
+
+    def _store_of(self, pointer: Pointer) -> Store:
+        """Beside the record, a pointer is part of the record's transaction, if there is one."""
+        return self.store if pointer.store is self.keyspace.store else pointer.store
+
+    def insist_on(self, pointer: Pointer) -> None:
+        """The run has changed its caller, so its retry may look like anybody's. This pointer then stops them all."""
+        if pointer.value and not pointer.verifier:
+            return
+        pointer.verifier = ""
+        pointer.only_looks = False
+        if pointer not in self.pointers:
+            self.pointers.append(pointer)
+
+        def write() -> None:
+            self._point(pointer, pointer.value, insists=True)
+
+        try:
+            write()
+        except StoreError:
+            self._keeper.finish(Chore(write, time.monotonic() + self._life))
 
     # Running
 
-    @property
-    def _annex_life(self) -> float:
-        # Annexes are written again once half of the margin has passed, so they outlive the record whenever it ends.
-        return self._life + self._margin
-
-    @property
-    def _margin(self) -> float:
-        return max(2 * self._terms.lease, self._life / 24)
-
     def renew(self) -> None:
-        slot, lease = self.slot, self._terms.lease
-        self.renew_at = time.monotonic() + lease / 3
+        now = time.monotonic()
+        self.renew_at = now + self.terms.lease / 3
         try:
             with self._saving:
-                value = slot.stamp(self.record)
-                if not self.ended and not slot.write(value, self._life) and not self.ended:
+                value = self._stamp(self.record)
+                if not self.has_ended and not self._write(value, self._life) and not self.has_ended:
                     self.lose()
-                    slot.insert(slot.name, value, self._life)  # A store that forgot must not let a duplicate run.
-            slot.keep_annexes(self._annex_life, self._margin / 2)
+                    # A store that has forgotten the claim must not let a duplicate run.
+                    self.call("insert", self.store.insert, self.name, value, self._life)
+            if now > self._prolonged_at + self._margin / 2:
+                self._prolong_side_values()
+                self._prolonged_at = now
         except StoreError:
-            self.renew_at = time.monotonic() + min(lease / 10, 1.0)
+            self.renew_at = time.monotonic() + min(self.terms.lease / 10, 1.0)
+
+    def _prolong_side_values(self) -> None:
+        values = [(self.store, name, value) for name, value in list(self._pages.items())]
+        values += [(self._store_of(each), each.name, each.value) for each in self.pointers if each.value]
+        for store, name, value in values:
+            self.call("replace", store.replace, name, value[:TOKEN_BYTES], value, self._life + self._margin)
 
     def save(self) -> None:
         """Have the record in the store, as it is now. Raises ``ClaimLostError`` or ``StoreError``."""
         with self._saving:
-            if self.lost or self.ended or not self.slot.write(self.slot.stamp(self._spilled()), self._life):
+            if self.is_lost or self.has_ended or not self._write(self._stamp(self._paged()), self._life):
                 raise self.lose()
 
     @contextmanager
     def saving_elsewhere(self, step: Step) -> Iterator[tuple[str, bytes, bytes, float]]:
-        """The write of a checkpoint that the block commits along with the step's own.
+        """The write of a checkpoint that the block commits along with the step's own writes.
 
         It goes under a new owner. If the commit's reply is lost, our later writes then land only where it did not.
         """
         with self._saving:
-            slot, owner = self.slot, self._keeper.new_owner()
-            record = pages.with_steps(self.record, [step])
-            record.proofs = self.place.credentials.proofs()
-            value = slot.stamp(record, owner)
-            yield slot.name, slot.token, value, self._life
-            slot.owner, slot.token, self.record = owner, value[:TOKEN_BYTES], record
+            record = pages.with_step(self.record, step)
+            owner = self._keeper.new_owner()
+            value = pack(owner + self._new_token()[len(owner) :], record)
+            yield self.name, self.token, value, self._life
+            self._owner = owner
+            self.token = value[:TOKEN_BYTES]
+            self.record = record
 
-    def _spilled(self) -> Record:
-        if self.record.steps:
-            with suppress(StoreFullError):  # It may take no new name, and still let the record grow.
-                self.record = pages.spill(self.record, self._put_page)
-        self.record.proofs = self.place.credentials.proofs()
+    def _paged(self) -> Record:
+        with suppress(StoreFullError):  # A full store takes no new name, but may still let the record grow.
+            self.record = pages.spill(self.record, self._put_page)
         return self.record
 
     def _put_page(self, data: bytes) -> str:
-        name, value = self.slot.put_annex(data, self._annex_life)
-        self.slot.annexes[name] = value, time.monotonic()
+        value = side_value(data)
+        name = self._put_side_value(value, self._life + self._margin)
+        self._pages[name] = value
         return name
 
     def lose(self) -> ClaimLostError:
-        if not self.ended:
+        if not self.has_ended:
             self._report("lost")
-            self.lost = True
+            self.is_lost = True
         return ClaimLostError()
 
     def _report(self, outcome: Outcome) -> None:
-        if self.on_settled is not None and not (self.lost and outcome == "lost"):
-            self.on_settled(outcome)
+        if not (self.is_lost and outcome == "lost"):
+            self.listener.settled(outcome)
 
     # Ending
 
     def complete(self, answer: Answer) -> None:
         """End with an answer for retries, and start the ``ttl`` again."""
-        slot, keyspace, name = self.slot, self.place.keyspace, self.place.name
         self.stop()
         record = replace(self.record, state="done", status=answer.status, lapses_at=math.inf, failure=None)
-        record.proofs, record.correctable = self.place.credentials.proofs(), answer.correctable
+        record.correctable = answer.correctable
+        record.response = answer.response
         if record.steps:
             record.steps = tuple(replace(step, result=None) for step in record.steps)
-        if answer.response is not None and record.proofs:
-            record.response, record.encrypted = (
-                keyspace.seal(answer.response, name, record.fingerprint),
-                keyspace.encrypts,
-            )
-            if answer.postscript and (postscript := keyspace.seal(answer.postscript, name)):
-                with suppress(StoreError):
-                    record.postscript, _ = slot.put_annex(postscript, POSTSCRIPT_SECONDS)
-        # The way to a correction's record leads through this one, which must therefore outlive it.
-        value, ttl = slot.stamp(record), self._terms.ttl * (2 if answer.correctable else 1)
-        outcome: Outcome = "stored" if answer.whole else "kept"
+        if answer.response and self.keyspace.cipher:
+            record.response = self.keyspace.seal(answer.response, self.name, record.fingerprint)
+            record.encrypted = True
+        if answer.cookies:
+            with suppress(StoreError):
+                record.cookies = self._put_side_value(side_value(answer.cookies), COOKIE_SECONDS)
+        value = self._stamp(record)
+        # The way to a corrected form's record leads through this one, which must therefore outlive it.
+        ttl = self.terms.ttl * (2 if answer.correctable else 1)
+        outcome: Outcome = "kept" if answer.is_missing else "stored"
 
         def write() -> Outcome:
             try:
                 return outcome if self._put(value, ttl) else "lost"
             except ValueTooLargeError:
-                return "kept" if self._put(slot.stamp(replace(record, response=None)), ttl) else "lost"
+                return "kept" if self._put(self._stamp(replace(record, response=None)), ttl) else "lost"
 
-        def confirm(landed: bool) -> None:
-            if landed:
-                self._report(outcome)
+        def confirm(has_landed: bool) -> None:
+            if has_landed:
+                self.listener.settled(outcome)
             else:
                 self._write_later(write, len(value))
-                slot.observer.store_failed("replace", StoreError("The store did not confirm the response."))
+                self.listener.store_failed("replace", StoreError("The store did not confirm the response."))
 
-        may_defer = self.defers and not self.lost and time.monotonic() < self._won_at + _QUICK_SECONDS
-        try:
-            sent = may_defer and slot.call("replace", slot.store.replace_soon, name, slot.token, value, ttl, confirm)
-        except Exception:  # It has been reported. The ordinary write tries again.
-            sent = False
-        except BaseException:  # Such as a gevent timeout. The response may not have reached the store.
-            self._write_later(write, len(value))
-            raise
-        self._keeper.expect(slot.store) if sent else self._end(write, len(value))
-
-    def response(self) -> bytes | None:
-        """The response in the record that was found."""
-        found, keyspace, name = self.found, self.place.keyspace, self.place.name
-        return None if found is None else keyspace.unseal(found.response, found.encrypted, name, found.fingerprint)
-
-    def postscript(self) -> bytes | None:
-        found, keyspace, name = self.found, self.place.keyspace, self.place.name
-        if found is None or found.postscript is None:
-            return None
-        return keyspace.unseal(self.slot.read_annex(found.postscript), found.encrypted, name)
+        is_quick = time.monotonic() < self._won_at + _QUICK_SECONDS
+        if is_quick and self.store.defers and self.terms.defers and not self.is_lost:
+            try:
+                if self.call("replace", self.store.replace_soon, self.name, self.token, value, ttl, confirm):
+                    return self._keeper.expect(self.store)
+            except StoreError:
+                pass  # It has been reported, and the ordinary write tries again.
+            except BaseException:  # Such as a gevent timeout. The response may not have reached the store.
+                self._write_later(write, len(value))
+                raise
+        self._end(write, len(value))
 
     def leave_open(self) -> None:
         """End without an answer. The record's state says whether a retry may take over."""
         self.stop()
-        self.record.proofs = self.place.credentials.proofs()
 
         def write() -> Outcome:
-            value = self.slot.stamp(replace(self._spilled(), lapses_at=math.inf))
-            return "kept" if self._put(value, self._terms.ttl) else "lost"
+            value = self._stamp(replace(self._paged(), lapses_at=math.inf))
+            return "kept" if self._put(value, self.terms.ttl) else "lost"
 
         self._end(write, sum(len(step.result or b"") for step in self.record.steps))
 
@@ -303,41 +497,94 @@ class Claim:
         def write() -> Outcome:
             if self._undo():
                 return "kept" if self.taken else "released"
-            return "released" if self.slot.read() is None else "lost"
+            return "released" if self.read(self.name) is None else "lost"
 
         self._end(write, 0)
 
     def stop(self) -> None:
         """Write no more, and let the lease run out."""
-        self.ended = True
+        self.has_ended = True
         self._keeper.drop(self)
 
     def _put(self, value: bytes, ttl: float) -> bool:
-        slot = self.slot
-        # Where the write is refused, either there is a successor, or the store lost the claim and can relearn it.
-        return bool(slot.token and slot.write(value, ttl)) or slot.insert(slot.name, value, ttl)[0] in (
-            None,
-            value,
-        )
+        # Where the write is refused, either there is a successor, or the store has lost the claim and can relearn it.
+        return self._write(value, ttl) or self.call("insert", self.store.insert, self.name, value, ttl) in (None, value)
 
     def _end(self, write: Callable[[], Outcome], size: int) -> None:
         try:
             outcome = write()
         except BaseException as error:
             self._write_later(write, size)
-            if not isinstance(error, StoreError):
-                raise
-            return
-        try:
-            self.slot.call("replace", self._work.commit)
-        except BaseException:
-            outcome = "lost"
+            if isinstance(error, StoreError):
+                return
             raise
-        finally:
-            self._report(outcome)
+        try:
+            self.call("replace", self.work.commit)
+        except BaseException:
+            self._report("lost")
+            raise
+        self._report(outcome)
 
     def _write_later(self, write: Callable[[], Outcome], size: int) -> None:
-        self.place = replace(self.place, credentials=FixedProofs(self.record.proofs))  # Lets go of the request.
-        chore = Chore(lambda: self._report(write()), time.monotonic() + self._life, size, lambda: self._report("lost"))
-        if not self._keeper.finish(chore):
-            self._report("lost")
+        give_up = partial(self._report, "lost")
+        if not self._keeper.finish(Chore(lambda: self._report(write()), time.monotonic() + self._life, size, give_up)):
+            give_up()
+
+    # The store
+
+    def response(self) -> bytes | None:
+        """The response in the record that was found."""
+        found = self.found
+        assert found is not None
+        return self.keyspace.unseal(found.response, found.encrypted, self.found_name, found.fingerprint)
+
+    def read(self, name: str, store: Store | None = None) -> Entry | None:
+        entry: Entry | None = self.call("read", (store or self.store).read, name)
+        return entry
+
+    def read_side_value(self, name: str) -> bytes | None:
+        entry = self.read(name)
+        return entry and data_of(entry.value)
+
+    def _put_side_value(self, value: bytes, ttl: float) -> str:
+        name = self.keyspace.side_name(os.urandom(16))
+        self.call("insert", self.store.insert, name, value, ttl)
+        return name
+
+    def _new_token(self) -> bytes:
+        return self._owner + next(self._numbers).to_bytes(4, "big")
+
+    def _stamp(self, record: Record) -> bytes:
+        return self._new_token() + FORMAT + encode(record)
+
+    def _write(self, value: bytes, ttl: float, over: bytes = b"") -> bool:
+        """False if the name is neither ours nor held under the token ``over``."""
+        token = value[:TOKEN_BYTES]
+        if is_written := self._fenced(over or self.token, "replace", value, ttl, landed=token):
+            self.token = token
+        return is_written
+
+    def _fenced(self, token: bytes, operation: str, *args: object, landed: bytes = b"") -> bool:
+        # One of our writes may have landed though its reply was lost, or the client library may have sent it twice.
+        for _ in range(_MAX_RACES):
+            if token and self.call(operation, getattr(self.store, operation), self.name, token, *args):
+                return True
+            entry = self.read(self.name)
+            if entry is None or not entry.value.startswith(self._owner):
+                return False
+            token = entry.value[:TOKEN_BYTES]
+            if landed and token >= landed:
+                return True
+        raise StoreError("The store neither takes the write nor has another owner's.")
+
+    def call(self, operation: str, method: Callable[..., Any], *args: object) -> Any:
+        """Call a store. Whatever it raises is reported, and becomes a ``StoreError``."""
+        try:
+            return method(*args)
+        except (KeyBusyError, ValueTooLargeError):
+            raise
+        except Exception as error:
+            self.keyspace.outages.failed(str(self.listener), operation, error)
+            self.listener.store_failed(operation, error)
+            kind = StoreFullError if isinstance(error, StoreFullError) else StoreError
+            raise kind(f"The store's {operation} failed.") from error

@@ -1,8 +1,16 @@
 """What becomes of a key: one table, for views and functions alike.
 
-A run has one *ending*, and one fact beside it: what is known of its *effect*. A key is given back only where the run
-refused its request, or is known to have done nothing. Everywhere else a retry gets the stored answer or a refusal,
-unless the app has said that a rerun is safe.
+Two things are known when a run is over: how it ended, and what is known of its effect. The table turns them into one
+of four fates:
+
+- ``STORE``: retries get this run's answer.
+- ``GIVE_BACK``: the key is as this run found it. That is free, or as an earlier attempt left it.
+- ``HOLD``: the outcome is unknown, and no retry runs.
+- ``ABANDON``: the key is left as a killed worker would leave it. That is unknown too, but a retry carries on if the
+  view is resumable or has ``on_crash="rerun"``.
+
+"Never twice" holds because only ``GIVE_BACK`` and ``ABANDON`` let a retry run. Check each such cell: the run did
+nothing, its writes were rolled back, it refused the request, or an option says that a rerun is safe.
 """
 
 from __future__ import annotations
@@ -23,11 +31,11 @@ class Ending(enum.IntEnum):
 
 
 class Effect(enum.IntEnum):
-    #: It called ``release()``.
-    DISCLAIMED = 0
+    #: It called ``release()``, which says that it did nothing.
+    RELEASED = 0
     #: Its transaction was rolled back.
     UNDONE = 1
-    #: Nothing was seen, which proves nothing.
+    #: Nothing was seen. That proves nothing, since a call to a payment provider can't be seen.
     UNSEEN = 2
     #: It committed a write, or finished a step.
     WORKED = 3
@@ -36,46 +44,18 @@ class Effect(enum.IntEnum):
 
 
 class Fate(enum.Enum):
-    #: Retries get this run's answer.
     STORE = enum.auto()
-    #: The key is as this run found it: free, or as an earlier attempt left it.
     GIVE_BACK = enum.auto()
-    #: The outcome is unknown, and no retry runs.
     HOLD = enum.auto()
-    #: As after a kill: unknown, unless the app has said that a rerun is safe.
     ABANDON = enum.auto()
-
-
-class Terms(NamedTuple):
-    """The options that the state machine goes by."""
-
-    ttl: float
-    lease: float
-    max_result_bytes: int = 2**20
-    on_error: Fate = Fate.HOLD
-    on_rollback: Fate = Fate.GIVE_BACK
-    #: ``HOLD`` where duplicates are only ever told of a success, so that a stored refusal would be seen by nobody.
-    on_refusal: Fate = Fate.STORE
-    #: A retry may take over from any killed run, resumable or not.
-    rerun: bool = False
-    #: Every effect is in a step, so a failure is no worse than a kill.
-    resumable: bool = False
-    #: The run is only observed, so its steps go unrecorded, and no retry could know where to carry on.
-    hides_steps: bool = False
-    #: There is a function to ask about an unknown outcome.
-    recover: bool = False
-    #: False where a checkpoint would be rolled back with everything else.
-    allows_steps: bool = True
-    #: A completion may be sent without waiting for its reply, since the process will be there to read it.
-    defers: bool = True
 
 
 STORE, GIVE_BACK, HOLD, ABANDON = Fate
 
-# A word names the field of Terms that decides.
+# A word in quotes names the field of Terms that decides.
 # fmt: off
 _TABLE: tuple[tuple[Fate | str, ...], ...] = (
-    # DISCLAIMED  UNDONE         UNSEEN      WORKED        KEPT
+    # RELEASED    UNDONE         UNSEEN      WORKED        KEPT
     (GIVE_BACK,   STORE,         STORE,      STORE,        STORE),         # DONE
     (GIVE_BACK,   GIVE_BACK,     GIVE_BACK,  "on_refusal", "on_refusal"),  # DECLINED
     (GIVE_BACK,   "on_rollback", "on_error", HOLD,         HOLD),          # FAILED
@@ -84,17 +64,44 @@ _TABLE: tuple[tuple[Fate | str, ...], ...] = (
 # fmt: on
 
 
+class Terms(NamedTuple):
+    """The options that the core goes by."""
+
+    ttl: float
+    lease: float
+    max_result_bytes: int = 2**20
+    #: ``GIVE_BACK`` with ``on_error="release"``.
+    on_error: Fate = HOLD
+    #: ``HOLD`` only where the app has stated ``on_error="hold"`` itself.
+    on_rollback: Fate = GIVE_BACK
+    #: ``HOLD`` where duplicates are only ever told of a success, as a webhook's are. Nobody would see a stored refusal.
+    on_refusal: Fate = STORE
+    #: A retry may take over from any killed run.
+    rerun: bool = False
+    #: Every effect is in a step, so a retry may take over from a killed run that was resumable too.
+    resumable: bool = False
+    #: The app has a function to ask about an unknown outcome.
+    recover: bool = False
+    #: False with ``transaction=True``, which would roll a checkpoint back with everything else.
+    allows_steps: bool = True
+    #: A completion may be sent without waiting for its reply, since the process will be there to read it.
+    defers: bool = True
+
+
 def fate_of(
     ending: Ending, effect: Effect, terms: Terms, *, in_doubt: bool = False, stopped_short: bool = False
 ) -> Fate:
-    """``in_doubt``: a killed run that this one took over, or a step that was cut off, may have done anything.
+    """The table's cell, after three corrections to the ending.
 
-    ``stopped_short``: it ended before a step that an earlier attempt took, so its answer does not finish the request.
+    :param in_doubt: This run took over from a killed one, or went on after a step that was cut off.
+    :param stopped_short: It ended before a step that an earlier attempt took.
     """
+    if ending is Ending.DECLINED and effect is Effect.UNSEEN and in_doubt:
+        ending = Ending.FAILED  # A refusal now does not take back what may have happened before.
     if ending is Ending.FAILED and terms.resumable:
-        ending = Ending.INTERRUPTED
-    elif ending is Ending.DECLINED and effect is Effect.UNSEEN and in_doubt:
-        ending = Ending.INTERRUPTED if terms.resumable else Ending.FAILED  # Its refusal does not take that back.
+        ending = Ending.INTERRUPTED  # The steps say where to carry on, so a failure is no worse than a kill.
     cell = _TABLE[ending][effect]
     fate: Fate = getattr(terms, cell) if isinstance(cell, str) else cell
-    return fate_of(Ending.FAILED, max(effect, Effect.WORKED), terms) if stopped_short and fate is STORE else fate
+    if stopped_short and fate is STORE:  # Its answer does not finish the request.
+        return fate_of(Ending.FAILED, max(effect, Effect.WORKED), terms)
+    return fate

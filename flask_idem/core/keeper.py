@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
 import math
 import os
@@ -13,7 +14,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..stores.base import Store
-from .shutdown import at_shutdown
 
 logger = logging.getLogger("flask_idem")
 
@@ -249,7 +249,7 @@ def current_keeper() -> Keeper:
     return keeper
 
 
-@at_shutdown
-def _flush_at_exit() -> None:
+@atexit.register
+def flush_at_exit() -> None:
     if keeper := _keepers.get(os.getpid()):
         keeper.flush()

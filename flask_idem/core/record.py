@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, Literal
 
 import msgspec
 
-from ..stores.summary import FORMATS, TOKEN_BYTES, Summary
+from ..stores.summary import FORMATS, TOKEN_BYTES, Proof, Summary
 
+#: Later releases add fields at the end, which version 0.2.0 skips. So the byte that names the format has stayed.
 FORMAT = FORMATS[-1]
+#: In the place of that byte, in a value that stands beside a record.
+SIDE_VALUE = b"A"
 
 
 class Step(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -19,7 +23,7 @@ class Step(msgspec.Struct, array_like=True, frozen=True, gc=False):
     #: ``None`` in a finished step whose result could not be kept.
     result: bytes | None = None
     encrypted: bool = False
-    # Version 0.2.0 wrote no more than that, and skips the rest.
+    # Format 2 ends here.
     #: Hashes of the function's qualified name, and of the call's arguments. An empty one matches anything.
     function: bytes = b""
     arguments: bytes | None = None
@@ -41,15 +45,20 @@ class Record(Summary):
     failure: str | None = None
     #: The answer asked for a correction, so another request may follow under this key.
     correctable: bool = False
-    #: The name of a short-lived value that goes with the response.
+    #: Only format 2 used these two.
     postscript: str | None = None
-    #: Under a previous name: the present one, where the same run has its other record.
     successor: str | None = None
     # Format 2 ends here.
-    #: Whether every effect of the run that wrote this was in a step.
+    #: Whether every effect of the run that wrote this was in a step. ``None`` in the older formats.
     resumable: bool | None = None
     #: The run's own ``ttl``, which starts again when an operator settles the key.
     ttl: float | None = None
+    #: The name of the request's pointer, which must then live longer too.
+    pointer: str | None = None
+    #: If the response logged its caller in: the proofs for a retry that comes under that user's name.
+    later_proofs: dict[str, tuple[Proof, ...]] | None = None
+    #: The name under which the response's cookies stay for a minute.
+    cookies: str | None = None
 
     @property
     def is_resumable(self) -> bool:
@@ -63,19 +72,27 @@ class Record(Summary):
         return time_left > self.lapses_at
 
 
-_encode = msgspec.msgpack.Encoder().encode
+encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Record).decode
 
 
 def pack(token: bytes, record: Record) -> bytes:
-    return token + FORMAT + _encode(record)
+    return token + FORMAT + encode(record)
 
 
 def unpack(value: bytes) -> Record | None:
-    """The record in a stored value, or ``None`` if it is damaged or in a format from a later release."""
+    """The record in a stored value. ``None`` if it is a pointer, is damaged, or comes from a later release."""
     if not value.startswith(FORMATS, TOKEN_BYTES):
         return None
     try:
         return _decode(memoryview(value)[TOKEN_BYTES + 1 :])
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
+
+
+def side_value(data: bytes) -> bytes:
+    return os.urandom(TOKEN_BYTES) + SIDE_VALUE + data
+
+
+def data_of(value: bytes) -> bytes:
+    return value[TOKEN_BYTES + 1 :]

@@ -1,31 +1,29 @@
-"""One run under a key: it learns what the run does, and ends its claims as the table of endings says."""
+"""One run under a claim: it learns what the app does, and ends the claim as the table of endings says."""
 
 from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakSet
 
 import msgspec
 from msgspec.structs import replace
 
-from ..stores.base import StoreError, Work
+from ..stores.base import StoreError
 from . import pages
-from .claim import Claim
-from .endings import Effect, Ending, Fate, Terms, fate_of
-from .places import Answer, Call, FixedProofs, Outcome, Place, Verdict
-from .record import Step
+from .claim import Answer, Claim, Verdict
+from .endings import Effect, Ending, Fate, fate_of
+from .record import Step, encode
 from .results import UNFIT
-from .slot import Observer
 
 logger = logging.getLogger("flask_idem")
 
 MAX_NOTE_BYTES = 8192
 
 _STOPPED_SHORT = "%s ended before the step %r, which an earlier attempt took. Its answer is not stored."
+_CALLED_AGAIN = "A decorator called the function again after it may have taken effect, so this attempt was stopped."
 
 #: This process's live runs that a retry would carry on.
 RESUMABLE: WeakSet[Run] = WeakSet()
@@ -39,33 +37,35 @@ class Halt(BaseException):
         self.detail = detail
 
 
-class Callee:
-    """A run or a step. The app may say that it did nothing, and a decorator may call its function more than once."""
+class Releasable:
+    """A run or a step, which may say that it did nothing. A retrying decorator may call its function more than once."""
 
-    disclaimed = _was_called = False
-    may_disclaim = True
+    is_released = False
+    _may_release = True
+    _was_called = False
 
     def begin_call(self) -> None:
         """A ``release()`` speaks for the latest call, so it counts only if every call has had one."""
         if self._was_called:
-            self.may_disclaim, self.disclaimed = self.disclaimed, False
+            self._may_release = self.is_released
+            self.is_released = False
         self._was_called = True
 
 
-class Run(Callee):
-    kept = ended = False
-    last_call: Call | None = None
+class Run(Releasable):
+    is_kept = False
+    has_ended = False
+    halt: Halt | None = None
+
+    #: How many steps this attempt has come to, and the size of their results.
+    position = 0
+    result_bytes = 0
+    #: The index of the last step that an earlier attempt took.
+    last_recorded = -1
     #: A step finished, in this attempt or in one whose result this attempt has used.
-    stepped = False
+    has_stepped = False
     #: How many of this attempt's steps began, did not finish, and must not run twice.
     cut_off = 0
-    #: What core.steps keeps between one step and the next.
-    position = result_bytes = 0
-    last_recorded = -1
-    #: An operator, or ``recover``, has said that the steps which did not finish may run.
-    cleared = False
-    _after_crash = False
-    halt: Halt | None = None
     #: The call of the step before, if that raised and may be tried again.
     failed_call: tuple[object, ...] | None = None
     #: The step before, with its result, if it returned and said that it did nothing.
@@ -75,175 +75,158 @@ class Run(Callee):
     #: A step's transaction is open. A write to the claim from outside it would block, or keep it from committing.
     in_transaction = False
 
-    def __init__(
-        self,
-        claims: list[Claim],
-        verdict: Verdict,
-        lead: Claim,
-        terms: Terms,
-        work: Work,
-        on_settled: Callable[[Outcome], None],
-    ) -> None:
-        """``lead`` is the claim that has seen the most attempts."""
-        self.claims = claims
-        self.claim = claims[-1]
-        self.claim.on_settled = on_settled
-        self.terms = terms
-        self.work = work
-        self.root = lead.record.root or lead.slot.name
+    def __init__(self, claim: Claim, verdict: Verdict) -> None:
+        self.claim = claim
+        self.terms = claim.terms
+        self.work = claim.work
+        self.root = claim.record.root or claim.name
+        self.is_recovering = verdict is Verdict.RECOVER
+        #: An operator, or ``recover``, has said that the steps which did not finish may run.
+        self.is_cleared = claim.taken_state == "released"
         self.steps: dict[int, Step] = {}
         #: What each of this attempt's steps first raised.
         self.raised: dict[int, type] = {}
-        self.turn = threading.Lock()
         #: The hashes of the names that finished steps gave to ``derive_key``.
         self.derived: set[bytes] = set()
-        self.recovering = verdict is Verdict.RECOVER
-        if lead.taken or len(claims) > 1:
-            self._take_up(lead)
-        if terms.resumable:
+        self.turn = threading.Lock()
+        if claim.history:
+            self.steps = {step.index: step for step in claim.history}
+            self.last_recorded = max(self.steps)
+            # The steps are paged afresh, so that the pages live as long as this attempt's record.
+            claim.record = replace(claim.record, steps=tuple(claim.history), page=None)
+        if self.terms.resumable:
             RESUMABLE.add(self)
-        work.begin()
-        lead.place.keyspace.sweeper.nudge()
+        if not claim.keyspace.store.expires_records:
+            claim.keyspace.sweeper.nudge()
+        self.work.begin()
 
-    def _take_up(self, lead: Claim) -> None:
-        """Carry on from what earlier attempts left, under every name."""
-        found = {claim.found.state for claim in self.claims if claim.taken and claim.found}
-        self.cleared, self._after_crash = "released" in found, "running" in found
-        # Any name may have the last word on a step, since a worker can die between writing to one and to the next.
-        steps = sorted(
-            (step for claim in self.claims for step in claim.history or ()), key=lambda s: s.state == "finished"
-        )
-        self.steps = {step.index: step for step in steps}
-        self.last_recorded = max(self.steps, default=-1)
-        # The steps are paged afresh, so that the pages live as long as this attempt's record.
-        self._change(attempt=lead.record.attempt, notes=lead.record.notes, steps=tuple(self.steps.values()), page=None)
-        for claim in self.claims:
-            claim.record.root = None if self.root == claim.slot.name else self.root
-            claim.record.successor = None if claim.slot.name == self.claim.slot.name else self.claim.slot.name
-            claim.place.keyspace.sweeper.nudge()
+    def begin_call(self) -> None:
+        """A second call would take the first one's steps again, in new places. So it is left to the client's retry."""
+        if self.halt is not None:
+            raise self.halt
+        if self._was_called and (self.is_kept or self.cut_off):
+            self.stop_for_good(_CALLED_AGAIN)
+        if self._was_called and self.position:
+            self.stop("in_progress" if self.terms.resumable else "outcome_unknown", _CALLED_AGAIN)
+        super().begin_call()
 
-    def alias(self, place: Place, observer: Observer) -> Claim:
-        """A claim on another name, under which the retry may come instead. It is ended with this run's."""
-        record = replace(self.claim.record, state="unknown", root=self.root, steps=(), page=None)
-        return Claim(place, record, self.terms._replace(rerun=False, resumable=False, recover=False), observer, Work())
+    def stop(self, reason: str, detail: str | None = None) -> NoReturn:
+        self.halt = Halt(reason, detail)
+        raise self.halt
+
+    def stop_for_good(self, detail: str) -> NoReturn:
+        """No later attempt could do better, so the key waits for a person."""
+        self.cut_off += 1
+        self.stop("outcome_unknown", detail)
 
     def run_again(self) -> None:
         """``recover`` has found that what was cut off did nothing."""
-        self.position, self.cleared, self.disclaimed = 0, True, False
+        self.position = 0
+        self.is_cleared = True
+        self.is_released = False
 
     def keep(self) -> None:
-        self.kept, self.disclaimed = True, False
+        self.is_kept = True
+        self.is_released = False
         self.save()
 
     def release(self) -> None:
-        if self.may_disclaim:
-            self.kept, self.disclaimed = False, True
+        if self._may_release:
+            self.is_kept = False
+            self.is_released = True
 
     def note(self, facts: dict[str, Any]) -> None:
         try:
             data = msgspec.json.encode({**(self.claim.record.notes or {}), **facts})
             notes = msgspec.json.decode(data)
-            msgspec.msgpack.encode(notes)
+            encode(notes)
         except UNFIT as error:
             raise TypeError(f"A note must be text, a number, or a list or dict of them: {error}") from error
         if len(data) > MAX_NOTE_BYTES:
             raise ValueError(f"A claim's notes may take up to {MAX_NOTE_BYTES} bytes in all, not {len(data)}.")
-        self._change(notes=notes)
+        self.claim.record.notes = notes
         if not self.in_transaction:
             self.save()
 
     def log(self, step: Step) -> None:
         self.steps[step.index] = step
-        for claim in self.claims:
-            claim.record = pages.with_steps(claim.record, [step])
+        self.has_stepped |= step.state == "finished"
+        self.derived.update(step.derived)
+        self.claim.record = pages.with_step(self.claim.record, step)
 
     def is_started(self, index: int) -> bool:
         return index in self.steps and self.steps[index].state == "started"
 
     def save(self) -> None:
         """Have the store know all that is known here. Raises ``ClaimLostError`` or ``StoreError``."""
-        self._change(state=self._state(hold=False))
-        for claim in self.claims:
-            claim.save()
+        self._set_state(holds=False)
+        self.claim.save()
 
-    def _state(self, *, hold: bool) -> str:
-        bars_rerun = hold or self.kept or self.cut_off or self.recovering or self.terms.hides_steps
-        return "unknown" if bars_rerun else "running"
+    def _set_state(self, *, holds: bool) -> None:
+        bars_rerun = holds or self.is_kept or self.cut_off or self.is_recovering
+        self.claim.record.state = "unknown" if bars_rerun else "running"
 
-    def _change(self, **fields: Any) -> None:
-        for claim in self.claims:
-            claim.record = replace(claim.record, **fields)
-
-    def _effect(self, ending: Ending) -> Effect:
-        undone = ending >= Ending.FAILED and self.work.undo()
-        if self.kept or self.cut_off:
-            return Effect.KEPT
-        if self.stepped or self.work.commits:
-            return Effect.WORKED
-        return Effect.DISCLAIMED if self.disclaimed else Effect.UNDONE if undone else Effect.UNSEEN
-
-    def end(
-        self, ending: Ending, answer: Answer | None, error: BaseException | None = None, aliases: Iterable[Claim] = ()
-    ) -> None:
+    def end(self, ending: Ending, answer: Answer | None, error: BaseException | None = None) -> Fate | None:
         """Raises ``StoreError`` if the run's transaction did not commit."""
-        if self.ended:
-            return
-        self._mark_ended()
-        if self.halt is not None:
-            ending, error = max(ending, Ending.FAILED), self.halt
-        effect = self._effect(ending)
-        in_doubt = self._after_crash or bool(self.raised and self._hides_a_failure(error))
-        stopped_short = self.last_recorded >= self.position and not (self.recovering or self.cleared)
-        fate = fate_of(ending, effect, self.terms, in_doubt=in_doubt, stopped_short=stopped_short)
-        if stopped_short and ending < Ending.FAILED:
-            logger.warning(_STOPPED_SHORT, str(self.claim.slot.observer), self.steps[self.last_recorded].name)
-        if fate in (Fate.HOLD, Fate.ABANDON):
-            self._change(state=self._state(hold=fate is Fate.HOLD), failure=error and type(error).__name__)
-        claims = self.claims[::-1]
-        for alias in aliases:
-            if fate is not Fate.STORE:  # Only the first name may be taken over, or each could be.
-                alias.place = replace(alias.place, credentials=FixedProofs(()))
-            if fate is not Fate.GIVE_BACK or alias.slot.token:
-                claims.append(alias)
-        try:
-            for claim in claims:
-                if fate is Fate.STORE:
-                    assert answer is not None
-                    claim.complete(answer)
-                else:
-                    claim.give_back() if fate is Fate.GIVE_BACK else claim.leave_open()
-        except BaseException:
-            for claim in claims:
-                claim.stop()
-            raise
-
-    def _hides_a_failure(self, error: BaseException | None) -> bool:
-        """A step was cut off, and not by the exception that ends the run, as a step's own ``abort()`` would."""
-        return any(self.is_started(index) and kind is not type(error) for index, kind in self.raised.items())
-
-    def _mark_ended(self) -> None:
-        self.ended, self.last_call = True, None
+        if self.has_ended:
+            return None
+        self.has_ended = True
         if self.terms.resumable:
             RESUMABLE.discard(self)
+        if self.halt is not None:
+            ending = max(ending, Ending.FAILED)
+            error = self.halt
+        # A step's own abort() ends the run with that same exception, and hides nothing.
+        hides_a_failure = self.raised and any(
+            self.is_started(index) and kind is not type(error) for index, kind in self.raised.items()
+        )
+        in_doubt = self.claim.taken_state == "running" or bool(hides_a_failure)
+        stopped_short = self.last_recorded >= self.position and not (self.is_recovering or self.is_cleared)
+        if stopped_short and ending < Ending.FAILED:
+            logger.warning(_STOPPED_SHORT, str(self.claim.listener), self.steps[self.last_recorded].name)
+        fate = fate_of(ending, self._effect(ending), self.terms, in_doubt=in_doubt, stopped_short=stopped_short)
+        if fate is Fate.STORE:
+            assert answer is not None
+            self.claim.complete(answer)
+        elif fate is Fate.GIVE_BACK:
+            self.claim.give_back()
+        else:
+            self._set_state(holds=fate is Fate.HOLD)
+            self.claim.record.failure = None if error is None else type(error).__name__
+            self.claim.leave_open()
+        return fate
+
+    def _effect(self, ending: Ending) -> Effect:
+        is_undone = ending >= Ending.FAILED and self.work.undo()
+        if self.is_kept or self.cut_off:
+            return Effect.KEPT
+        if self.has_stepped or self.work.commits:
+            return Effect.WORKED
+        if self.is_released:
+            return Effect.RELEASED
+        return Effect.UNDONE if is_undone else Effect.UNSEEN
 
     def commit_early(self) -> None:
-        """The answer starts to leave before the run is over. Raises ``StoreError``."""
+        """A stream starts to leave before the run is over. Raises ``StoreError``."""
         try:
-            self.claim.slot.call("replace", self.work.commit)
+            self.claim.call("replace", self.work.commit)
         except StoreError:
-            self._mark_ended()
             self.claim.lose()
-            self.stop_renewing()
+            self.abandon()
             raise
 
     def give_up_recovery(self) -> None:
         """Leave the key as it was found, but for the steps that ``recover`` took."""
-        self._mark_ended()
+        self.abandon()
         self.work.undo()
-        for claim in self.claims[::-1]:
-            with suppress(StoreError):
-                claim.leave_open() if self.position else claim.give_back()
+        with suppress(StoreError):
+            if self.position:
+                self.claim.leave_open()
+            else:
+                self.claim.give_back()
 
-    def stop_renewing(self) -> None:
-        for claim in self.claims:
-            claim.stop()
+    def abandon(self) -> None:
+        """Write no more, as if the worker had been killed."""
+        self.has_ended = True
+        RESUMABLE.discard(self)
+        self.claim.stop()

@@ -1,26 +1,27 @@
-"""Encryption of stored responses and results."""
+"""Encryption of stored responses, results and cookies."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..stores.extras import needs_extra
+from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 
-with needs_extra("encryption"):
-    from cryptography.fernet import Fernet, InvalidToken, MultiFernet
+from .digests import digest
 
 
-class FernetCipher:
-    def __init__(self, keys: str | bytes | Iterable[str | bytes]) -> None:
-        text = keys.decode() if isinstance(keys, bytes) else keys
-        self._fernet = MultiFernet(map(Fernet, text.replace(",", " ").split() if isinstance(text, str) else text))
+class Cipher:
+    """Sealed data opens only with the same ``binding``, so nobody can move it to another key's record."""
 
-    def close(self, data: bytes, binding: bytes) -> bytes:
-        return self._fernet.encrypt(binding + data)
+    def __init__(self, keys: Iterable[str | bytes]) -> None:
+        self._fernet = MultiFernet(map(Fernet, keys))
 
-    def open(self, sealed: bytes, binding: bytes) -> bytes | None:
+    def seal(self, data: bytes, *binding: object) -> bytes:
+        return self._fernet.encrypt(digest(*binding) + data)
+
+    def unseal(self, sealed: bytes, *binding: object) -> bytes | None:
         try:
             plain = self._fernet.decrypt(sealed)
         except InvalidToken:
             return None
-        return plain[len(binding) :] if plain.startswith(binding) else None
+        expected = digest(*binding)
+        return plain.removeprefix(expected) if plain.startswith(expected) else None

@@ -1,16 +1,15 @@
-"""A last call before the process ends, whether it exits or is sent SIGTERM."""
+"""A last call before SIGTERM ends a process that has no handler for it."""
 
 from __future__ import annotations
 
 import _thread
-import atexit
 import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
 
 
-def at_shutdown(flush: Callable[[], None]) -> Callable[[], None]:
+def before_sigterm(flush: Callable[[], None]) -> None:
     """Most servers turn SIGTERM into an exit. Where nothing does, as under waitress, its kill waits for ``flush``."""
 
     def flush_and_die() -> None:
@@ -29,10 +28,8 @@ def at_shutdown(flush: Callable[[], None]) -> Callable[[], None]:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         return is_ours
 
-    atexit.register(flush)
     if os.name == "posix" and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         with suppress(ValueError):  # Only the main thread may set a handler.
             signal.signal(signal.SIGTERM, on_sigterm)
             # A pool's child must die when it is told to, even in a long call into C.
             os.register_at_fork(after_in_child=step_aside)
-    return flush

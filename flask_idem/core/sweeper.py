@@ -22,7 +22,7 @@ class Sweeper:
 
     def nudge(self) -> None:
         """Called for each new record, so an idle app does no work."""
-        if not self._store.expires_records and (now := time.monotonic()) >= self._due:
+        if (now := time.monotonic()) >= self._due:
             self._due = now + _INTERVAL
             current_keeper().tidy(Chore(self._sweep, deadline=now + 60))
 

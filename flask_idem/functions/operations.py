@@ -11,21 +11,22 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from ..core import pages
 from ..core.keyspace import Keyspace, derive_key
-from ..core.record import Record, pack, unpack
+from ..core.pointers import unpack_pointer
+from ..core.record import Record, data_of, pack, unpack
 from ..core.results import Codec
-from ..core.slot import data_of
 from ..errors import KeyStateError
 from ..options import Policy
-from ..runtime import Runtime
 from ..stores.base import Entry, Store, ValueTooLargeError
 from ..stores.summary import TOKEN_BYTES
 from ..web.responses import head_of, serialise
+from ..web.runtime import Runtime
 from .once import METHOD, functions_of
 
 STATES = ("running", "unknown", "released", "done", "unreadable")
@@ -104,24 +105,24 @@ class _Stored(NamedTuple):
             return "running"
         return "unknown" if self.record.state == "running" else self.record.state
 
-    def _read_page(self, name: str) -> bytes | None:
-        entry = self.keyspace.store.read(name)
-        return entry and data_of(entry.value)
-
-    def _prolong_page(self, life: float, name: str) -> bytes | None:
-        if entry := self.keyspace.store.read(name):
-            self.keyspace.store.replace(name, entry.value[:TOKEN_BYTES], entry.value, life + 1)
+    def read_beside(self, name: str, *, prolong: float = 0) -> bytes | None:
+        """A page or a pointer. With ``prolong`` it then lives that many seconds more."""
+        store = self.keyspace.store
+        entry = store.read(name)
+        if entry and prolong > entry.time_left:
+            store.replace(name, entry.value[:TOKEN_BYTES], entry.value, prolong)
         return entry and data_of(entry.value)
 
     def describe(self) -> KeyRecord:
-        _, name, entry, record = self
-        expires_in = math.ceil(entry.time_left) if math.isfinite(entry.time_left) else None
+        record = self.record
+        expires_in = math.ceil(self.entry.time_left) if math.isfinite(self.entry.time_left) else None
         if record is None:
-            return KeyRecord(name, expires_in=expires_in)
-        steps = pages.history(record, self._read_page) or ()
-        unfinished = "running" if self.state == "running" else "cut_off"
+            return KeyRecord(self.name, expires_in=expires_in)
+        root = record.root or self.name
+        states = {"finished": "finished", "started": "running" if self.state == "running" else "cut_off"}
+        steps = pages.history(record, self.read_beside) or ()
         return KeyRecord(
-            id=name,
+            id=self.name,
             key=record.key,
             method=record.method,
             path=record.path,
@@ -131,35 +132,33 @@ class _Stored(NamedTuple):
             created=datetime.fromtimestamp(record.created, timezone.utc),
             failure=record.failure,
             notes=record.notes or {},
-            steps=tuple(
-                StepRecord(
-                    step.name,
-                    "finished" if step.state == "finished" else unfinished,
-                    derive_key(record.root or name, (step.index,)),
-                )
-                for step in steps
-            ),
+            steps=tuple(StepRecord(step.name, states[step.state], derive_key(root, (step.index,))) for step in steps),
             response_bytes=None if record.response is None else len(record.response),
             encrypted=record.encrypted,
             expires_in=expires_in,
-            _root=record.root or name,
+            _root=root,
         )
 
-    def overwrite(self, record: Record | None, usual_ttl: float) -> None:
-        """Only if it is still as it was read. Under a new token, so that a stalled owner can't write over it."""
-        store, name, token = self.keyspace.store, self.name, self.entry.value[:TOKEN_BYTES]
+    def overwrite(self, record: Record, usual_ttl: float) -> None:
+        """Only if it is still as it was read. It gets a new token, so that a stalled owner can't write over it."""
+        store = self.keyspace.store
         # The ttl starts again, or a key that is settled late would soon be forgotten, and its retry would run.
-        life = min(max(self.entry.time_left, (record and record.ttl) or usual_ttl), _LONGEST_LIFE)
-        if record:
-            pages.history(record, partial(self._prolong_page, life))
-        if record and record.state == "done":
-            record = replace(record, steps=tuple(replace(step, result=None) for step in record.steps))
-        value = record and pack(os.urandom(TOKEN_BYTES), replace(record, lapses_at=math.inf))
+        life = min(max(self.entry.time_left, record.ttl or usual_ttl), _LONGEST_LIFE)
+        prolong = partial(self.read_beside, prolong=life + 1)
+        pages.history(record, prolong)
+        if record.pointer:
+            prolong(record.pointer)
+        value = pack(os.urandom(TOKEN_BYTES), replace(record, lapses_at=math.inf))
         try:
-            is_written = store.replace(name, token, value, life) if value else store.delete(name, token)
+            is_written = store.replace(self.name, self.entry.value[:TOKEN_BYTES], value, life)
         except ValueTooLargeError:
             raise ValueError("The response is larger than the store can hold.") from None
-        if not is_written and getattr(store.read(name), "value", None) != value:  # It may have been sent twice.
+        if not is_written and getattr(store.read(self.name), "value", None) != value:  # It may have been sent twice.
+            raise KeyStateError(_CHANGED)
+
+    def delete(self) -> None:
+        store = self.keyspace.store
+        if not store.delete(self.name, self.entry.value[:TOKEN_BYTES]) and store.read(self.name):
             raise KeyStateError(_CHANGED)
 
 
@@ -170,11 +169,11 @@ class Operations:
             runtime.resolve(warn=False)
         self._functions = functions_of(runtime)
         self._app = runtime.app
-        #: For a record from before 0.3.0, which does not know its own.
+        self._keyspaces = list(dict.fromkeys([runtime.keyspace, *runtime.keyspaces.values()]))
+        # A record from before 0.3.0 does not know its own ttl.
         self._ttl = max(
             [Policy().ttl, *(route.policy.ttl for route in runtime.coverage.routes.values() if route.policy)]
         )
-        self._keyspaces = list(dict.fromkeys([runtime.keyspace, *runtime.settings.keyspaces.values()]))
 
     def keys(self, state: str | None = None, wanted: Callable[[bytes], bool] = bool) -> Iterator[KeyRecord]:
         """``wanted`` sees each stored value before it is decoded, which saves time."""
@@ -182,37 +181,39 @@ class Operations:
             raise ValueError(f"state must be one of {', '.join(STATES)}, not {state!r}.")
         if not can_list(self._keyspaces[0].store):
             raise NotImplementedError("This store can't list its keys. Take an id from a log line or an event.")
-        keyspaces = [keyspace for keyspace in self._keyspaces if can_list(keyspace.store)]
-        return (found.describe() for keyspace in keyspaces for found in self._scan(keyspace, state, wanted))
+        return (found.describe() for found in self._scan(state, wanted))
 
-    def _scan(self, keyspace: Keyspace, state: str | None, wanted: Callable[[bytes], bool]) -> Iterator[_Stored]:
-        store, prefix = keyspace.store, keyspace.prefix
-        listed = [each.store for each in self._keyspaces[: self._keyspaces.index(keyspace)] if each.prefix == prefix]
-        for name, entry in (store.scan if state in (None, "done", "unreadable") else store.scan_unfinished)(prefix):
-            # Not an annex, nor another app's, whose prefix begins with ours.
-            if ":" not in name[len(prefix) :] and wanted(entry.value):
-                found = _Stored(keyspace, name, entry, unpack(entry.value))
-                if found.state == "unknown":  # A worker that knows only one of its names may have finished it.
-                    found = next((copy for copy in self._copies_of(found) if copy.state == "done"), found)
-                if found.name == name and state in (None, found.state) and not any(o.read(name) for o in listed):
-                    successor = found.record and found.record.successor
-                    if not successor or all(copy.state != found.state for copy in self._read(successor)):
+    def _scan(self, state: str | None, wanted: Callable[[bytes], bool]) -> Iterator[_Stored]:
+        for keyspace in self._keyspaces:
+            store = keyspace.store
+            scan = store.scan if state in (None, "done", "unreadable") else store.scan_unfinished
+            for name, entry in scan(keyspace.prefix) if can_list(store) else ():
+                # A colon marks a value beside a record, or the key of another app whose prefix begins with ours.
+                if ":" not in name.removeprefix(keyspace.prefix) and wanted(entry.value):
+                    found = _stored(keyspace, name, entry)
+                    # One store may be known under two spellings, and its keys are listed once.
+                    if found and state in (None, found.state) and not self._read(name, before=keyspace):
                         yield found
 
     def key(self, id: str) -> KeyRecord | None:
-        return next((found.describe() for found in self._read(self._full(id))), None)
+        found = self._read(self._full(id))
+        return found and found.describe()
 
     def settle(self, key: str | KeyRecord, response: Any) -> None:
-        copies = self._read_to_change(key)
-        is_done = any(copy.state == "done" for copy in copies)
-        if (first := copies[0].record) is None or is_done:
-            raise KeyStateError(f"Only an unknown key can be settled, and it is {'done' if is_done else 'unreadable'}.")
-        status, data = (None, self._result(first, response)) if first.method == METHOD else self._response(response)
-        for copy in copies:
-            if record := copy.record:
-                sealed = copy.keyspace.seal(data, copy.name, record.fingerprint)
-                done = replace(record, state="done", status=status, response=sealed)
-                copy.overwrite(replace(done, encrypted=copy.keyspace.encrypts), self._ttl)
+        found = self._read_to_change(key)
+        record = found.record
+        if record is None or found.state == "done":
+            raise KeyStateError(f"Only an unknown key can be settled, and it is {found.state}.")
+        status, data = (None, self._result(record, response)) if record.method == METHOD else self._response(response)
+        done = replace(
+            record,
+            state="done",
+            status=status,
+            steps=tuple(replace(step, result=None) for step in record.steps),
+            response=found.keyspace.seal(data, found.name, record.fingerprint),
+            encrypted=found.keyspace.cipher is not None,
+        )
+        found.overwrite(done, self._ttl)
 
     def _result(self, record: Record, result: object) -> bytes:
         codec = next((once.codec for once in self._functions if once.name == record.path), _UNTYPED)
@@ -227,39 +228,23 @@ class Operations:
         return response.status_code, data
 
     def release(self, key: str | KeyRecord, *, force: bool = False) -> None:
-        copies = self._read_to_change(key, force=force)
-        done = next((copy for copy in copies if copy.state == "done"), None)
-        if done and not (isinstance(key, KeyRecord) and key.state == "done"):
-            # A retry may have finished it since the caller looked, or under its other name.
-            raise KeyStateError(f"It is done. To have it run a second time, release the record of {done.name}.")
-        for copy in copies:
-            record = copy.record
-            if record and record.state != "done" and (record.steps or record.page or record.notes):
-                copy.overwrite(replace(record, state="released"), self._ttl)
-            else:
-                copy.overwrite(None, self._ttl)
+        found = self._read_to_change(key, force=force)
+        record = found.record
+        if found.state == "done" and not isinstance(key, KeyRecord):  # A retry may have finished it just now.
+            raise KeyStateError(f"It is done. To have it run a second time, release the record of {found.name}.")
+        if record and record.state != "done" and (record.steps or record.page or record.notes):
+            found.overwrite(replace(record, state="released"), self._ttl)
+        else:
+            found.delete()
 
-    def _read_to_change(self, key: str | KeyRecord, *, force: bool = False) -> list[_Stored]:
-        """The record, and then its copies."""
-        if not (copies := self._read(self._full(key.id if isinstance(key, KeyRecord) else key))):
+    def _read_to_change(self, key: str | KeyRecord, *, force: bool = False) -> _Stored:
+        if (found := self._read(self._full(key.id if isinstance(key, KeyRecord) else key))) is None:
             raise KeyStateError(MISSING)
-        copies[1:] = self._copies_of(copies[0])
-        if isinstance(key, KeyRecord) and _version(key) != _version(copies[0].describe()):
+        if isinstance(key, KeyRecord) and _version(key) != _version(found.describe()):
             raise KeyStateError(_CHANGED)
-        if not force and any(copy.state == "running" for copy in copies):
+        if found.state == "running" and not force:
             raise KeyStateError("It is still running. Wait for it to end, or for its lease to run out.")
-        return copies
-
-    def _copies_of(self, stored: _Stored) -> list[_Stored]:
-        """In the other stores, and under the other names, that ``previous`` gives it."""
-        own, name, _, record = stored
-        copies = self._read(name, but=own)
-        if record is not None:
-            prefixed = (keyspace.prefix + name[-64:] for keyspace in self._keyspaces)
-            others = {record.root or name, record.successor or name, *prefixed} - {name}
-            found = (copy for other in others for copy in self._read(other))
-            copies += [copy for copy in found if copy.record and copy.record.fingerprint == record.fingerprint]
-        return copies
+        return found
 
     def _full(self, id: str) -> str:
         """An id may be typed without its prefix, and in capitals."""
@@ -269,12 +254,17 @@ class Operations:
             raise KeyStateError(f"An id is {prefixes[0]} and 64 hex digits. To find a key's: flask idem list --key KEY")
         return (parts[1] or prefixes[0]) + parts[2].lower()
 
-    def _read(self, name: str, but: Keyspace | None = None) -> list[_Stored]:
-        """From each store that has it. One that is done comes first."""
-        keyspaces = (keyspace for keyspace in self._keyspaces if keyspace.prefix == name[:-64] and keyspace is not but)
-        entries = ((keyspace, keyspace.store.read(name)) for keyspace in keyspaces)
-        found = (_Stored(keyspace, name, entry, unpack(entry.value)) for keyspace, entry in entries if entry)
-        return sorted(found, key=lambda copy: copy.state != "done")
+    def _read(self, name: str, before: Keyspace | None = None) -> _Stored | None:
+        """From the first store that has a record of this name."""
+        for keyspace in takewhile(lambda each: each is not before, self._keyspaces):
+            if keyspace.prefix == name[:-64] and (found := _stored(keyspace, name, keyspace.store.read(name))):
+                return found
+        return None
+
+
+def _stored(keyspace: Keyspace, name: str, entry: Entry | None) -> _Stored | None:
+    """A pointer is no key."""
+    return None if entry is None or unpack_pointer(entry.value) else _Stored(keyspace, name, entry, unpack(entry.value))
 
 
 def can_list(store: Store) -> bool:

@@ -10,8 +10,8 @@ from werkzeug.formparser import parse_form_data
 from werkzeug.test import EnvironBuilder
 
 from ..options import KeySource
-from ..runtime import runtime_of
 from ..web.request.keys import FORM_TYPES
+from ..web.runtime import runtime_of
 
 
 class KeyedClient(FlaskClient):

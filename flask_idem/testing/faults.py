@@ -18,10 +18,10 @@ from ..core.record import Step
 from ..core.run import Run
 from ..current import RUN, current_run, get_request
 from ..errors import IdempotencyError
-from ..functions.once import METHOD, Once, functions_of
+from ..functions.once import METHOD, Call, functions_of
 from ..options import Policy
-from ..runtime import runtime_of
 from ..web.request.keys import wait_for
+from ..web.runtime import runtime_of
 
 T = TypeVar("T")
 
@@ -108,8 +108,8 @@ def crash(
 
 def _die(run: Run | None) -> NoReturn:
     if run is not None:  # What only the worker knew dies with it.
-        run.disclaimed = False
-        run.kept = run.kept and not run.work.undo()
+        run.is_released = False
+        run.is_kept = run.is_kept and not run.work.undo()
     raise _WorkerDied
 
 
@@ -119,17 +119,17 @@ def _dying_at_view(app: Flask, when: str) -> Iterator[None]:
         if run := current_run():
             _die(run)
 
-    def after_function(once: Once, run: Run, *args: Any) -> Any:
+    def after_function(call: Call, run: Run, *args: Any) -> Any:
         is_in_a_view = has_request_context() and vars(get_request()).get(RUN)
-        return finish(once, run, *args) if is_in_a_view else _die(run)
+        return finish(call, run, *args) if is_in_a_view else _die(run)
 
-    finish = Once._finish
+    finish = Call.finish
     with ExitStack() as stack:
         if when == "before":
             stack.enter_context(signals.key_claimed.connected_to(lambda app, event: _die(None), app))
         else:
             stack.enter_context(request_finished.connected_to(after_request, app))
-            stack.enter_context(patch.object(Once, "_finish", after_function))
+            stack.enter_context(patch.object(Call, "finish", after_function))
         yield
 
 

@@ -1,218 +1,225 @@
-"""One run of a view: it watches the view, takes a snapshot of its response, and ends the run."""
+"""One run of a view: what was seen of it, the copy of its response, and which of the four endings that makes."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from itertools import cycle
+from collections.abc import Container
 from typing import Any, TypeVar
 
-from flask import Response, after_this_request
-from msgspec import Struct, field
+from flask import Response
 from werkzeug.exceptions import HTTPException
 
-from ..core.calls import begin_call
-from ..core.endings import Ending
-from ..core.outages import summarise
-from ..core.places import Answer, Call
+from ..core.claim import Answer
+from ..core.endings import Ending, Fate
+from ..core.pointers import Pointer
 from ..core.run import Run
-from ..current import enter_run, leave_run
-from ..options import KeySource, Policy
+from ..current import get_request, running
+from ..options import KeySource
 from ..reporter import Reporter
-from .aliases import LaterCaller, becomes_another
-from .answers import session_signer
-from .callers.guessing import CallerFinder
-from .cors import without_cors
+from .caller import Caller
+from .cors import READ_BY_CORS, without_cors
 from .declaring.placement import Placement
 from .forms import holds_key
-from .naming import Applicant
-from .outcomes import Trace, is_abort, refusal_statuses
+from .handlers import is_abort, refusal_statuses
+from .proofs import Proof
+from .reads import Reads
 from .responses import Head, body_of, head_of, serialise, status_of
 from .streams import Recording
 
 T = TypeVar("T")
 
 
-class Attempt(Struct, eq=False):
-    run: Run
-    policy: Policy
-    placement: Placement
-    source: KeySource
-    finder: CallerFinder
-    #: Under the previous naming, if there is one, and under the present one.
-    applicants: list[Applicant]
-    reporter: Reporter
-    trace: Trace = field(default_factory=Trace)
+class Attempt:
+    #: The app's own function began, and the status in what it returned.
+    has_begun = False
+    own_status: int | None = None
+    #: The last exception that came out of it or of its decorators, and the statuses that make that one a refusal.
+    error: BaseException | None = None
+    refusal_statuses: Container[int] = ()
+    #: Flask-Login refused the caller, perhaps with a redirect.
+    is_turned_away = False
+    #: The response outside the view's decorators, before the app's ``after_request`` hooks.
+    head: Head | None = None
     recording: Recording | None = None
-    #: ``recover`` has found the answer, which is stored whatever its status.
-    recovered: bool = False
-    _head: Head | None = None
     _body: bytes | None = None
-    _postscript: bytes | None = None
-    _finished: bool = False
-    _later: tuple[LaterCaller, ...] = ()
+    #: The status after those hooks. It stays 500 if one of them raises.
+    final_status = 500
+    #: Flask has returned, so only a stream may still be running.
+    _is_finished = False
 
-    def watch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ViewCall:
-        self.trace.began = True
-        return ViewCall(self, begin_call(self.run, (*args, *kwargs.values())))
+    #: What ``web/later.py`` found: the sealed cookies, the names under which a retry may come, and its callers there.
+    cookies: bytes | None = None
+    later_pointers: tuple[Pointer, ...] = ()
+    later_callers: tuple[tuple[str, Caller], ...] = ()
+    #: The view is resumable, and has logged its caller in or out.
+    has_changed_caller = False
+
+    def __init__(
+        self, run: Run, proof: Proof, placement: Placement, source: KeySource, reads: Reads | None, reporter: Reporter
+    ) -> None:
+        self.run = run
+        #: An observed view must behave as if it had no claim.
+        self.visible_run = run if reporter.enforced else None
+        self.proof = proof
+        self.policy = proof.plan.policy
+        self._store_statuses: Container[int] = self.policy.store_statuses
+        self._placement = placement
+        self._source = source
+        self._reads = reads
+        self._reporter = reporter
+        self._tokens: list[Any] = []
+        if reads is not None:
+            reads.note = proof.note
+
+    def note_reads(self, counts: bool) -> None:
+        """What is looked up after the copy is taken does not count, since that code runs afresh for a replay."""
+        if self._reads is not None:
+            self._reads.note = self.proof.note if counts else id
+
+    def __enter__(self) -> None:
+        """The app's own function begins."""
+        if self.has_begun:
+            self.note_reads(True)
+        self.has_begun = True
+        self.run.begin_call()
+        self._tokens.append(running.set((self.visible_run, get_request())))
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        running.reset(self._tokens.pop())
+        if error is not None:
+            self.note_error(error)
+        if "flask_cors" in sys.modules and self._reads is not None:
+            # Flask-CORS looks at the request next, and will look at a retry too.
+            note = self.proof.note
+            self._reads.note = lambda name: name in READ_BY_CORS or note(name)
+
+    def note_result(self, result: T) -> T:
+        status = status_of(result)
+        # A decorator may have called the function again after a failure. A success is never taken back.
+        self.own_status = min(status, self.own_status or status)
+        self.error = None
+        return result
 
     def note_error(self, error: BaseException) -> None:
-        trace, app, sees = self.trace, self.finder.app, self.placement.sees_function
-        if error is not trace.error and (trace.error is None or trace.refusal_statuses):
-            # An error after the function has returned is never a refusal: its work is done.
-            late = trace.own_status is not None
-            trace.refusal_statuses = () if late else refusal_statuses(app, self.finder.request, error, sees)
-            trace.error = error
+        if error is not self.error and (self.error is None or self.refusal_statuses):
+            self.fail(error)
+            if self.own_status is None:  # An error after the function has returned is no refusal: its work is done.
+                sees = self._placement.sees_function
+                self.refusal_statuses = refusal_statuses(self._reporter.app, get_request(), error, sees)
 
-    def leave_view(self) -> None:
-        finder, session = self.finder, self.finder.session
-        # A scope function that takes a hook's word from g can't see that a login makes the retry another caller.
-        may_be_unseen = self.policy.scope is not None and self.reporter.enforced and session.has_news_for_hooks()
-        if may_be_unseen and not becomes_another(finder, self.applicants[-1]):
-            session.mark_origin(finder.key, self.run.claim.slot.name)
-        session.leave_view()
+    def fail(self, error: BaseException) -> None:
+        self.error = error
+        self.refusal_statuses = ()
 
-    def restore_caller(self) -> None:
-        """A resumable view that fails must leave its caller as it came, as a kill would. Another could not carry on.
-
-        Otherwise its changes stay: an emptied cart or a spent nonce may be all that stops an order under a new key.
-        """
-        finder = self.finder
-        if finder.session.can_undo and any(becomes_another(finder, each) for each in self.applicants):
-            finder.logins.forget_user(finder.session.undo_changes())
-
-    def expect_handler(self) -> None:
-        after_this_request(self._take_snapshot_of_error)
-
-    def _take_snapshot_of_error(self, response: Response) -> Response:
-        # Flask calls this again, with its own 500, if a later hook raises.
-        if self._head is None:
-            response.make_sequence()
-            # Flask-CORS adds its headers inside the error handling. A replay gets its own.
-            self._body = body_of(response)
-            self._note_head(without_cors(head_of(response)), cors="flask_cors" in sys.modules)
-        return response
-
-    def take_snapshot(self, result: Any) -> Response:
-        response, policy = self.finder.app.make_response(result), self.policy
+    def take_copy(self, result: Any) -> Response:
+        response = self._reporter.app.make_response(result)
         if isinstance(result, HTTPException):
             response.make_sequence()
         if response.is_sequence:
             self._body = body_of(response)
         else:
-            # Uncovered, a stream would stop when its client hangs up.
-            run, patience = (self.run, policy.lease) if policy.mode == "enforce" else (None, 0)
-            limit, reads = policy.max_response_bytes, self.finder.reads
-            self.recording = Recording(response, run, reads, limit, patience, self._note_stream_end)
-            response.response = self.recording
-            self.run.work.meet_obstacle("its response is streamed")
-        cors = self.placement.cors is not None
-        self._note_head(without_cors(head_of(response)) if cors else head_of(response), cors=cors)
+            self._record_stream(response)
+        self.head = without_cors(head_of(response)) if self._placement.cors else head_of(response)
+        self.note_reads(False)
         return response
 
-    def _note_head(self, head: Head, *, cors: bool) -> None:
-        reads, session = self.finder.reads, self.finder.session
-        self._head, self.trace.status = head, head.status_code
-        reads.pause()
-        session.stop()
-        if cors:
-            reads.forget_cors()
-        if not session.session.modified:
-            return
-        if head.status_code >= 500 or (self.trace.error and head.status_code not in self.trace.refusal_statuses):
-            self.restore_caller()
-        if not session.in_cookie:  # A duplicate sees a login as soon as the session is saved.
-            self._follow_caller([])
-            self._claim_aliases()
-        if sign := session_signer(self.policy, self.applicants[-1], self.run.claim):
-            try:
-                self._postscript = session.changes(sign)
-            except (TypeError, ValueError, KeyError) as error:
-                self.reporter.warn(f"will not repeat its changes to the session: {summarise(error)}")
+    def take_copy_of_error(self, response: Response) -> None:
+        """Flask-CORS adds its headers inside Flask's error handling, and a replay gets its own."""
+        response.make_sequence()
+        self._body = body_of(response)
+        self.head = without_cors(head_of(response))
 
-    def follow_response(self, response: Response | None) -> None:
-        """A retry may or may not bring its cookies."""
-        cookies, claims_may_change = [], False
-        for each in self.applicants:
-            claims_may_change |= bool(each.caller.user and each.caller.user.claims_may_change)
-            if response is not None and each.caller.headers is not None:
-                cookies = [value for name, value in response.headers if name.lower() == "set-cookie"]
-        if cookies or self.finder.session.session.modified or claims_may_change:
-            self._follow_caller(cookies)
+    def take_recovered(self, result: Any) -> Response:
+        """``recover`` has found the answer, which is stored whatever its status."""
+        self.has_begun = self.run.is_kept = True
+        self._store_statuses = range(600)
+        return self.take_copy(result)
 
-    def _follow_caller(self, cookies: list[str]) -> None:
-        run, rest = self.run, (self.finder, self.policy, self.reporter)
-        pairs = zip(self.applicants, cycle(run.claims))  # Two namings may have come to one name.
-        self._later = self._later or tuple(LaterCaller(run, first, claim, *rest) for first, claim in pairs)
-        for later in self._later:
-            later.follow(cookies)
+    def _record_stream(self, response: Response) -> None:
+        response.response = self.recording = Recording(
+            response,
+            run=self.visible_run,
+            note_reads=self.note_reads,
+            limit=self.policy.max_response_bytes,
+            # Without us, a stream would stop when its client hangs up.
+            patience=self.policy.lease if self.visible_run else 0,
+            on_end=self._note_stream_end,
+        )
+        self.run.work.meet_obstacle("its response is streamed")
 
-    def _claim_aliases(self) -> None:
-        for later in self._later:
-            later.claim_alias()
+    def _note_stream_end(self, body: bytes | None, error: BaseException | None) -> None:
+        self._body = body
+        if error is not None:
+            self.fail(error)
+        if self._is_finished:
+            self._end()
+
+    def ending(self) -> Ending:
+        """The first rule that fits decides."""
+        if self.error is not None and not isinstance(self.error, Exception):
+            return Ending.INTERRUPTED
+        if self.head is None:
+            return Ending.FAILED
+        status = self.head.status_code
+        if self.error is not None and status not in self.refusal_statuses:
+            return Ending.FAILED
+        if self.final_status >= 400 and self.final_status // 100 > status // 100:
+            return Ending.FAILED  # A hook made a worse class of error out of the answer.
+        if self.is_turned_away or (not self.has_begun and 300 <= status < 400):
+            return Ending.DECLINED  # It was sent to a login page.
+        if status in self._store_statuses:
+            return Ending.DONE
+        own = self.own_status
+        if own is not None and (own in self._store_statuses or own < 400 <= status):
+            return Ending.FAILED  # The function succeeded, and a decorator made an error of that.
+        return Ending.FAILED if status >= 500 else Ending.DECLINED
 
     def finish(self) -> None:
         """Flask has returned or raised. Raises ``StoreError`` if the view's transaction did not commit."""
-        self._finished = True
-        if self.recording is None or self.recording.ended or self._ending() >= Ending.FAILED:
+        self._is_finished = True
+        if self.recording is None or self.recording.ended or self.ending() >= Ending.FAILED:
             return self._end()
         self.run.commit_early()
-        self._claim_aliases()  # The cookie leaves ahead of the stream.
+        self.place_later_pointers()  # The cookies leave ahead of the stream.
 
-    def _note_stream_end(self, body: bytes | None) -> None:
-        self._body = body
-        if self.recording is not None and self.recording.error is not None:
-            self.trace.error, self.trace.refusal_statuses, self.recording.error = self.recording.error, (), None
-        if self._finished:
-            self._end()
+    def _end(self) -> None:
+        if self.later_callers:
+            self._add_later_proofs()
+        if self.error is not None and not is_abort(self.error):
+            self.run.work.undo()  # Even where its handler has answered with a 4xx.
+        fate = self.run.end(self.ending(), self.head and self._answer(self.head), self.error)
+        if self.later_pointers and fate not in (None, Fate.GIVE_BACK):
+            self.place_later_pointers()
+        self._reporter.detached = True
+        self.error = None
+
+    def _answer(self, head: Head) -> Answer:
+        body = self._body
+        is_wanted = self.policy.on_duplicate == "replay"
+        response = None
+        if is_wanted and body is not None and len(body) <= self.policy.max_response_bytes:
+            response = serialise(head, body)
+        correctable = self._source.kind == "form" and holds_key(
+            body or b"", self._source.name, self.run.claim.record.key
+        )
+        return Answer(head.status_code, response, is_wanted and response is None, correctable, self.cookies)
+
+    def place_later_pointers(self) -> None:
+        for pointer in self.later_pointers:
+            self.run.claim.insist_on(pointer)
+
+    def _add_later_proofs(self) -> None:
+        record = self.run.claim.record
+        read = self.proof.hashes.keys() - (self.proof.caller.shown or {}).keys()
+        for name, caller in self.later_callers:
+            later = self.proof.of(name, caller)
+            later.add(read)
+            if name != self.proof.name:
+                proofs = record.later_proofs = dict(record.later_proofs or {})
+                proofs[name] = (*proofs.get(name, ()), later.hashes)
+            elif later.hashes not in record.proofs:
+                record.proofs += (later.hashes,)
 
     def close(self, *, drain: bool) -> None:
         if self.recording is not None:
-            self.recording.close(drain=drain and not self.run.ended)
-
-    def _ending(self) -> Ending:
-        return self.trace.ending(range(600) if self.recovered else self.policy.store_statuses)
-
-    def _end(self) -> None:
-        head, body, policy, answer = self._head, self._body, self.policy, None
-        if head is not None:
-            wanted = policy.on_duplicate == "replay"
-            fits = wanted and body is not None and len(body) <= policy.max_response_bytes
-            response = serialise(head, body or b"") if fits else None
-            correctable = self.source.kind == "form" and holds_key(body or b"", self.source.name, self.finder.key)
-            answer = Answer(
-                head.status_code, response, not wanted or response is not None, correctable, self._postscript
-            )
-        if self.trace.error is not None and not is_abort(self.trace.error):
-            self.run.work.undo()  # Even where its handler has answered with a 4xx.
-        aliases = [later.alias for later in self._later if later.alias]
-        self.run.end(self._ending(), answer, self.trace.error, aliases)
-        self.reporter.detached = True
-        self.trace.error = None
-
-
-class ViewCall(Struct, eq=False):
-    """Is entered while the app's own function runs."""
-
-    attempt: Attempt
-    call: Call
-    _token: Any = None
-
-    def __enter__(self) -> Callable[[T], T]:
-        self._token = enter_run(self.attempt.run if self.attempt.reporter.enforced else None)
-        return self._returned
-
-    def _returned(self, result: T) -> T:
-        trace, status = self.attempt.trace, status_of(result)
-        self.call.failed = status >= 500
-        # A decorator may have tried it again after a failure. A success is never taken back.
-        trace.own_status, trace.error = min(status, trace.own_status or status), None
-        return result
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        leave_run(self._token)
-        self.attempt.run.last_call = self.call
-        self.attempt.finder.reads.leave_function()
-        if error is not None:
-            self.call.failed = True
-            self.attempt.note_error(error)
+            self.recording.close(drain=drain and not self.run.has_ended)

@@ -10,6 +10,9 @@ from flask import Response
 from ..layers import swapped
 from .responses import REPLAYED, Head
 
+#: What Flask-CORS looks up in a request, as ``web/reads.py`` names it.
+READ_BY_CORS = frozenset({"HTTP_*", "HTTP_ORIGIN", "HTTP_ACCESS_CONTROL_REQUEST_PRIVATE_NETWORK"})
+
 _EXPOSED = (REPLAYED, "Retry-After")
 
 

@@ -1,70 +1,220 @@
-"""One covered request: run the view, replay its answer, or refuse."""
+"""One covered request, from top to bottom: run the view, replay its answer, or refuse.
+
+Read :meth:`Gate._decide` first. The view runs only once its claim is won, and the store lets one request win, so
+duplicates never run side by side. What becomes of the key afterwards is in ``core/endings.py``. A stored response goes
+out only where the name, the fingerprint and the proof all match.
+"""
 
 from __future__ import annotations
 
 from time import time
+from typing import Any
 from urllib.parse import quote
 
-from flask import Flask, Request, Response
-from msgspec import Struct
+from flask import Request, Response
 
+from ..core.claim import WINS, Claim, Verdict
 from ..core.outages import summarise
-from ..core.places import WINS, Verdict
+from ..core.pointers import Pointer
 from ..core.record import Record
-from ..core.run import RESUMABLE, Run
-from ..current import RUN, RUN_AGAIN, refusal_in
+from ..core.run import Run
+from ..current import RUN, RUN_AGAIN, refusal_in, work_of_request
 from ..errors import ConfigurationError, IdempotencyError, is_browser
-from ..plans import UNSET_STORE, Plan
+from ..options import KeySource
+from ..plans import UNSET_STORE, Naming
 from ..reporter import Reporter
-from ..stores.base import Work
-from .answers import as_replay, refusal_of, render, replay
+from ..stores.work import watch_work
+from . import answers
 from .attempt import Attempt
-from .callers.guessing import CallerFinder
-from .callers.logins import Logins
-from .declaring.placement import Placement
-from .naming import applicant, places_for
-from .reads import Reads
+from .caller import Caller, scoped_caller
+from .callers.guessing import guess_caller
+from .cookies import cookies_for_replay
+from .declaring.coverage import Route
+from .proofs import Proof
+from .reads import ENTRY, Reads, watch_headers, watch_request
 from .request.addresses import is_local
 from .request.body import Body
-from .request.fingerprint import path_of, take_fingerprint
-from .request.keys import places_of, read_key, wait_for
+from .request.fingerprint import host_name, path_of, query_of, take_fingerprint
+from .request.keys import UNGUESSABLE_LENGTH, places_of, read_key, wait_for
 from .responses import REPLAYED
-from .sessions import SessionWatch
+from .runtime import Runtime
+from .sessions import SentSession, texts_of
 
 _MAX_CORRECTIONS = 99
 _MAX_STORED_PATH = 1024
 
 
-class Gate(Struct, eq=False):
-    app: Flask
-    logins: Logins
-    plan: Plan
-    placement: Placement
-    request: Request
-    reporter: Reporter
-    body: Body
-    reads: Reads
-    session: SessionWatch
-    work: Work
-    #: Set once the request has a key, and once that key is won.
-    finder: CallerFinder | None = None
+class Gate:
+    #: One of these is set once the gate has opened, unless the view runs without a claim.
     attempt: Attempt | None = None
+    answer: Response | None = None
+    is_open = False
+    is_replay = False
+    #: The first response's cookies, which the replay repeats.
+    replayed_cookies: list[str] | None = None
+    reads: Reads | None = None
+    #: How often a form has been corrected under its key.
+    _correction = 0
 
-    def enforce(self) -> Response | None:
-        """The answer, or ``None`` if the view is to run."""
-        if self.plan.local_only and not is_local(self.request):
-            raise ConfigurationError(UNSET_STORE)
-        try:
-            return self._decide()
-        except IdempotencyError as refusal:
-            if self.reporter.id is None:
-                self.reporter.rejected(refusal.reason)
-                if is_browser(self.reads.environ):  # Its page has no word of this.
-                    self.reporter.warn(f"was refused: {refusal.reason}. {refusal.description}")
-            return render(self.app, self.request, refusal)
+    def __init__(self, runtime: Runtime, route: Route, request: Request) -> None:
+        """Before the app's hooks, which may read the body or the headers, change the session or write to a database."""
+        assert route.plan is not None and route.placement is not None
+        self.runtime = runtime
+        self.plan = plan = route.plan
+        self.placement = route.placement
+        self.request = request
+        #: The server's own environ, in which we can look without it counting as the app's reading.
+        self.environ: dict[str, Any] = request.environ
+        #: The gate is still to come, so nothing that the app does now is protected.
+        self.is_ahead = plan.is_enforced
+        self.reporter = Reporter(runtime.app, route.endpoint, route.method, plan.is_enforced)
+        self.body = Body(request, plan.policy.max_request_bytes, runtime.app.config["MAX_CONTENT_LENGTH"])
+        self.session = SentSession()
+        self.work = watch_work(work_of_request)
+        self.proofs: dict[Claim, Proof] = {}
+        self._read_before: set[str] = set()
+        if plan.guesses_caller:
+            runtime.logins.forget_earlier_request()
+            may_be_user = self.session.entries or runtime.logins.has_extension or "REMOTE_USER" in self.environ
+            self.reads = watch_request(request, self._read_before.add, self.session.live if may_be_user else None)
 
-    def observe(self) -> None:
-        """Report what :meth:`enforce` would do. The view runs in any case."""
+    def open(self) -> bool:
+        """Whether the view may run. If not, the answer is ready."""
+        if not self.is_open:
+            if not hasattr(self, "request"):
+                raise ConfigurationError("A decorator called this view after its request. Put @idempotent above it.")
+            self.is_ahead = False
+            if self.plan.local_only and not is_local(self.request):
+                raise ConfigurationError(UNSET_STORE)
+            try:
+                if self.plan.is_enforced:
+                    self.answer = self._decide()
+                else:
+                    self._observe()
+            except IdempotencyError as refusal:
+                self.refuse(refusal)
+            self.is_open = True
+        return self.answer is None
+
+    def _decide(self) -> Response | None:
+        """The answer, or ``None`` if the view is to run. A refusal is raised."""
+        policy = self.plan.policy
+        request = self.request
+
+        # The key says which operation this is, and the fingerprint what was asked for.
+        if (found := read_key(policy, request, self.body)) is None:
+            self._go_without_key()
+            return None
+        self.key, source = found
+        self.reporter.key = self.key
+        size = self.body.load(request)
+        self.path = path_of(request)
+        self.fingerprint = take_fingerprint(policy.fingerprint, request, self.path, self.body, size)
+
+        # The store says whether this request is the first.
+        if policy.transaction:
+            self.work.join(self.plan.naming.keyspace.store, self.plan.on_obstacle)
+        wait = wait_for(policy, source)
+        outcome = self.plan.win(self._make_claim, wait, self.reporter)
+        while outcome and outcome[0] is Verdict.REUSED and self._is_no_reuse(outcome[1].found, source, size):
+            outcome = self.plan.win(self._make_claim, wait, self.reporter)
+        if outcome is None:  # The store is down, and the app has chosen fail_open.
+            return None
+        verdict, claim = outcome
+        proof = self.proofs[claim]
+
+        # A second click on "Log out" may be logged in again by a cookie that the first response was to delete.
+        is_own = verdict is Verdict.DONE or (verdict is Verdict.UNPROVEN and proof.caller.user)
+        if is_own and claim.found and claim.found.cookies and self.plan.is_enforced:
+            self.replayed_cookies = cookies_for_replay(claim, self.environ)
+        if verdict is Verdict.DONE:
+            return self._replay(claim)
+        if verdict not in WINS:
+            raise answers.refusal_of(verdict, claim, proof, self.placement, self.reporter)
+
+        # This request has won. From here on, what the app looks up goes into the proof.
+        if self.reads is None and policy.fingerprint in ("content", "bytes"):
+            self.reads = watch_headers(request, proof.note)
+        attempt = self.attempt = Attempt(Run(claim, verdict), proof, self.placement, source, self.reads, self.reporter)
+        vars(request)[RUN] = attempt.visible_run
+        self.reporter.claimed(claim.record.attempt)
+        return self._recover(attempt) if verdict is Verdict.RECOVER else None
+
+    def _make_claim(self, naming: Naming) -> Claim:
+        """A claim on this caller's name for the key, with a pointer under a name that leaves the caller out."""
+        keyspace = naming.keyspace
+        caller = self.identify(naming)
+        parts = self.parts_of_name(naming)
+        name = keyspace.name(caller.identity, *parts, *([self._correction] if self._correction else []))
+        proof = Proof(self.plan, naming, name, caller, self.environ)
+        if self._read_before and caller.shown is not None:
+            for read in self._steady_reads():
+                proof.note(read)
+        path = self.path if self.path.isascii() and self.path.isprintable() else quote(self.path)
+        record = Record(
+            self.key, self.request.method, path[:_MAX_STORED_PATH], self.fingerprint, (proof.hashes,), time()
+        )
+        pointers = []
+        if "caller" in naming.scope_by:
+            record.pointer = keyspace.side_name("twin", *parts, self.fingerprint)
+            pointers.append(Pointer(keyspace.store, record.pointer, True, caller.verifier, naming.scope is not None))
+        claim = Claim(
+            keyspace,
+            name,
+            record,
+            matches=proof.matches,
+            pointers=pointers,
+            terms=self.plan.terms,
+            listener=self.reporter,
+            work=self.work,
+        )
+        self.proofs[claim] = proof
+        return claim
+
+    def identify(self, naming: Naming, new_cookies: dict[str, str] | None = None) -> Caller:
+        """Who is calling. With ``new_cookies``, who that will be once the response has arrived."""
+        by_address = "ip" in naming.scope_by
+        if "caller" not in naming.scope_by:
+            return Caller(("ip", self.request.remote_addr) if by_address else ())
+        if naming.scope is not None:
+            return scoped_caller(self.runtime.app.ensure_sync(naming.scope)())
+        if self.reads is not None and new_cookies is None:
+            self.environ.update(dict.items(self.reads))  # A hook may have put the caller there.
+        logins = self.runtime.logins
+        return guess_caller(
+            self.environ, self.key, logins, self.session, by_address=by_address, new_cookies=new_cookies
+        )
+
+    def parts_of_name(self, naming: Naming) -> tuple[object, ...]:
+        scope_by = naming.scope_by
+        endpoint = (self.request.method, self.path) if "endpoint" in scope_by else None
+        host = host_name(self.request.host) if "host" in scope_by else None
+        query = query_of(self.request) if "query" in scope_by else None
+        return naming.namespace, endpoint, host, query, self.key
+
+    @property
+    def vouches(self) -> bool:
+        """Nobody else could send this request: its key can't be guessed, and its whole body is compared."""
+        return len(self.key) >= UNGUESSABLE_LENGTH and self.plan.policy.fingerprint in ("content", "bytes")
+
+    def _replay(self, claim: Claim) -> Response:
+        response = answers.replay(claim, self.plan.policy, self.runtime.app, self.reporter)
+        self.is_replay = self.plan.is_enforced
+        return response
+
+    def refuse(self, refusal: IdempotencyError) -> None:
+        if self.reporter.id is None:  # The store was never asked.
+            self.reporter.rejected(refusal.reason)
+            if is_browser(self.environ):  # A visitor's page leaves the cause out, so the log must have it.
+                self.reporter.warn(f"was refused: {refusal.reason}. {refusal.description}")
+        elif self.attempt is None and not self.session.in_cookie:
+            self.session.live.modified = False  # The first request may have saved a newer session meanwhile.
+        self.answer = answers.render(self.runtime.app, self.request, refusal)
+
+    # Side roads
+
+    def _observe(self) -> None:
+        """Report what the gate would do. The view runs in any case."""
         try:
             self._decide()
         except Exception as error:
@@ -73,79 +223,47 @@ class Gate(Struct, eq=False):
                 self.reporter.rejected(getattr(error, "reason", None) or "caller_unknown")
             if not isinstance(error, IdempotencyError):
                 self.reporter.warn(f"would have failed: {summarise(error)}")
-        # Uncovered, the view would have no claim: its steps would run, and its derived keys be random.
-        if self.attempt is not None:
-            RESUMABLE.discard(self.attempt.run)
-            vars(self.request)[RUN] = None
-
-    def _decide(self) -> Response | None:
-        plan, policy, request, reporter = self.plan, self.plan.policy, self.request, self.reporter
-        if (found := read_key(policy, request, self.body)) is None:
-            self._go_without_key()
-            return None
-        key, source = found
-        reporter.key = key
-        size, path = self.body.load(request), path_of(request)
-        self.session.enter_gate()
-        self.reads.enter_gate()
-        finder = CallerFinder(self.app, self.logins, self.reads, self.session, key, plan.key_variables)
-        applicants = [applicant(finder, naming, request, path) for naming in plan.namings]
-        what = policy.fingerprint, request, path, self.body, size
-        shown_path = (path if path.isascii() and path.isprintable() else quote(path))[:_MAX_STORED_PATH]
-        record = Record(key, request.method, shown_path, take_fingerprint(*what), (), time())
-        self.finder = finder
-
-        correction = 0
-        while True:
-            places = places_for(applicants, finder, policy, record.fingerprint, correction)
-            claims = plan.claims(places, record, reporter, self.work)
-            if (decision := plan.contend(claims, wait_for(policy, source), reporter)) is None:
-                return None
-            verdict, claim = decision
-            if verdict is not Verdict.REUSED or (other := claim.found) is None:
-                break
-            if other.correctable and source.kind == "form" and correction < _MAX_CORRECTIONS:
-                correction += 1  # A form that was sent back with its errors leads on to another name.
-            elif other.is_format_1 and other.fingerprint == take_fingerprint(*what, format_1=True):
-                record.fingerprint = other.fingerprint
-            else:
-                break
-
-        who = applicants[-1]
-        if verdict is Verdict.DONE:
-            return replay(claim, policy, finder, who, reporter)
-        if verdict not in WINS:
-            raise refusal_of(verdict, claim, self.placement, finder, who, reporter)
-        run = vars(request)[RUN] = Run(claims, verdict, claim, plan.terms, self.work, reporter.settled)
-        self.attempt = Attempt(run, policy, self.placement, source, finder, applicants, reporter)
-        if policy.resumable and reporter.enforced:
-            self.session.prepare_undo()
-        reporter.claimed(run.claim.record.attempt)
-        self.reads.resume()
-        return self._recover() if verdict is Verdict.RECOVER else None
 
     def _go_without_key(self) -> None:
-        required = self.plan.policy.required
-        if self.app.ensure_sync(required)() if callable(required) else required:
-            detail = (
-                f"Send a unique idempotency key in {places_of(self.plan.policy)}, and the same one with each retry."
-            )
+        policy = self.plan.policy
+        if self.runtime.app.ensure_sync(policy.required)() if callable(policy.required) else policy.required:
+            detail = f"Send a unique idempotency key in {places_of(policy)}, and the same one with each retry."
             raise IdempotencyError("key_missing", detail)
         self.body.stop_keeping()
         self.reporter.unprotected("key_missing")
 
-    def _recover(self) -> Response | None:
-        attempt, recover = self.attempt, self.plan.policy.recover
-        assert attempt is not None and recover is not None
+    def _steady_reads(self) -> set[str]:
+        """A session entry that a hook rewrites, such as a page history, changes with every request by its nature."""
+        sent = self.session.texts
+        now = texts_of(self.session.entries_now()) if sent and self.session.live.modified else {}
+        return self._read_before - {ENTRY + name for name, text in now.items() if sent.get(name, text) != text}
+
+    def _is_no_reuse(self, found: Record | None, source: KeySource, size: int) -> bool:
+        """Whether to try again, though the key has another request's record."""
+        assert found is not None
+        if found.correctable and source.kind == "form" and self._correction < _MAX_CORRECTIONS:
+            self._correction += 1  # That form was sent back with its errors, so this one goes under the next name.
+        elif found.is_format_1 and found.fingerprint == self._fingerprint_in_format_1(size):
+            self.fingerprint = found.fingerprint
+        else:
+            return False
+        self.proofs.clear()
+        return True
+
+    def _fingerprint_in_format_1(self, size: int) -> bytes:
+        return take_fingerprint(self.plan.policy.fingerprint, self.request, self.path, self.body, size, format_1=True)
+
+    def _recover(self, attempt: Attempt) -> Response | None:
+        """Ask the app what an earlier attempt did."""
+        assert self.plan.policy.recover is not None
         try:
-            result = self.app.ensure_sync(recover)()
+            result = self.runtime.app.ensure_sync(self.plan.policy.recover)()
             if result is RUN_AGAIN:
                 attempt.run.run_again()
                 return None
             if result is None:
                 raise IdempotencyError("outcome_unknown")
-            attempt.recovered = attempt.trace.began = attempt.run.kept = True
-            response = attempt.take_snapshot(result)
+            response = attempt.take_recovered(result)
         except BaseException as error:
             self.attempt = vars(self.request)[RUN] = None
             self.reporter.duplicate("outcome_unknown")
@@ -155,4 +273,6 @@ class Gate(Struct, eq=False):
                 raise refusal from error
             raise
         response.headers[REPLAYED] = "true"
-        return as_replay(response, "replayed", self.plan.policy, self.reporter)
+        self.is_replay = True
+        self.reporter.duplicate("replayed")
+        return response

@@ -1,19 +1,33 @@
-"""Whether the app's handler for an exception was meant for it, or only happens to catch it."""
+"""Whether an exception from a view refuses the request, or is a failure that a handler only happens to catch."""
 
 from __future__ import annotations
 
-import sys
-from functools import cache, partial
-from importlib.metadata import PathDistribution
-from pathlib import Path
+from collections.abc import Container
+from functools import partial
 from typing import Any
 
 from flask import Flask, Request
+from werkzeug.exceptions import HTTPException
+
+from ..errors import IdempotencyError
 
 _MAX_CAUSES = 20
 
 
-def has_own_handler(app: Flask, request: Request, error: Exception) -> bool:
+def is_abort(error: BaseException) -> bool:
+    return isinstance(error, HTTPException) or any(c.__module__ == "apiflask.exceptions" for c in type(error).__mro__)
+
+
+def refusal_statuses(app: Flask, request: Request, error: BaseException, from_function: bool) -> Container[int]:
+    """An abort counts as its response. Another exception is a refusal only if its own handler says so with a 4xx."""
+    if isinstance(error, IdempotencyError) or not isinstance(error, Exception):
+        return ()
+    if is_abort(error):
+        return range(100, 600)
+    return range(400, 500) if from_function and _has_own_handler(app, request, error) else ()
+
+
+def _has_own_handler(app: Flask, request: Request, error: Exception) -> bool:
     kind = type(error)
     # Flask-RESTX and Flask-RESTful put their own lookups in front of Flask's.
     route = app.handle_user_exception
@@ -36,7 +50,8 @@ def _is_meant_for(app: Flask, handled: type, error: Exception) -> bool:
     """A handler for ``StripeError`` also gets a timeout, and one for ``ValueError`` a provider's broken JSON."""
     if handled is type(error):
         return handled is not Exception
-    return handled.__module__ != "builtins" and _is_apps_own(app, type(error)) and not _is_from_network(error)
+    is_apps_own = type(error).__module__.partition(".")[0] == app.import_name.partition(".")[0]
+    return handled.__module__ != "builtins" and is_apps_own and not _is_from_network(error)
 
 
 def _is_from_network(error: BaseException | None) -> bool:
@@ -45,19 +60,3 @@ def _is_from_network(error: BaseException | None) -> bool:
             break
         error = error.__cause__ or error.__context__
     return isinstance(error, (ConnectionError, TimeoutError))
-
-
-def _is_apps_own(app: Flask, kind: type) -> bool:
-    package = kind.__module__.partition(".")[0]
-    return package == app.import_name.partition(".")[0] or not _is_installed(package)
-
-
-@cache
-def _is_installed(package: str) -> bool:
-    module = sys.modules.get(package)
-    place = next(iter(getattr(module, "__path__", ())), None) or getattr(module, "__file__", None)
-    if package in sys.stdlib_module_names or not place or Path(place).parent.name.endswith("-packages"):
-        return True
-    # With pip install --target, libraries and the app share a folder.
-    installed = (PathDistribution(info).files or () for info in Path(place).parent.glob("*.dist-info"))
-    return any(file.parts[0] == Path(place).name for files in installed for file in files)

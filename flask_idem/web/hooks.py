@@ -1,77 +1,190 @@
-"""Puts a gate into Flask's dispatch of each covered request, by wrapping four methods of the one app object."""
+"""A covered request's way through Flask. We wrap three methods of the app, and one of its session interface.
+
+``full_dispatch_request`` sees the request before the app's hooks do, and makes its gate. ``dispatch_request`` stands
+outside all of the view's decorators, where a response is copied and a replay put in. ``process_response`` has the
+``after_request`` hooks, and saves the session.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from flask import Flask
-from werkzeug import Response
+from flask import Flask, Response
 
-from ..current import RUN, get_request
-from ..errors import ConfigurationError
-from .declaring.entrances import GATE, current_gate
+from ..core.endings import Ending
+from ..current import GATE, RUN, current_gate, get_request, refusal_in
+from ..errors import ConfigurationError, IdempotencyError
+from .attempt import Attempt
+from .cors import expose_headers
+from .declaring.entrances import Answered
 from .declaring.guards import NOT_THROUGH_WSGI
+from .gate import Gate
+from .later import follow_caller, follow_response, later_caller
 from .middleware import SLOT
-from .site import Site
-from .visit import Visit
+from .reads import hand_back
+from .responses import status_of
+from .runtime import Runtime
+
+_NOT_REACHED = (
+    "succeeded without its key being checked: a decorator answered it, or called the view's function by another way."
+    " If that has an effect, put @idempotent above the decorator."
+)
 
 
-def wrap_dispatch(app: Flask, site: Site) -> None:
-    with_hooks, hooks, without_hooks = app.full_dispatch_request, app.preprocess_request, app.dispatch_request
+def wrap_dispatch(app: Flask, runtime: Runtime) -> None:
+    with_hooks = app.full_dispatch_request
+    without_hooks = app.dispatch_request
+    after_hooks = app.process_response
     is_flasks_own = getattr(without_hooks, "__func__", None) is Flask.dispatch_request
-    answer_failure = app.handle_exception
-    uncovered = site.uncovered_endpoints
+    gated = runtime.gated
+    runtime.on_serving = partial(_watch_saving, app)
 
     def full_dispatch_request(*args: Any) -> Any:
         request = get_request()
-        rule = request.url_rule
         vars(request).setdefault(RUN)
-        if rule and rule.endpoint in uncovered:
-            return with_hooks(*args)
-        route = site.gated_route(rule.endpoint if rule else None, request.method)
-        if route is None:
+        if not runtime.serving:
+            runtime.start_serving()
+        if (route := gated.get((request.endpoint, request.method))) is None:
             return with_hooks(*args)
         slot = request.environ.get(SLOT)
         if slot != []:
             raise ConfigurationError(NOT_THROUGH_WSGI)
-        visit = vars(request)[GATE] = Visit(app, site.logins, route, request)
-        slot.append(visit)
+        gate = vars(request)[GATE] = Gate(runtime, route, request)
+        slot.append(gate)
         try:
-            response = with_hooks(*args)
-        except Exception:
-            visit.note_failure()
-            raise
-        visit.note_response(response)
-        return response
-
-    def preprocess_request(*args: Any) -> Any:
-        answer: Any = True
-        try:
-            answer = hooks(*args)
-            return answer
+            return with_hooks(*args)
         finally:
-            if answer is not None and (visit := current_gate()):
-                visit.leave_view()
+            gate.is_ahead = False
+            if gate.reads is not None:
+                hand_back(request, gate.reads, gate.environ, is_streaming=bool(gate.attempt and gate.attempt.recording))
 
     def dispatch_request(*args: Any) -> Any:
         request = get_request()
-        rule = request.url_rule
-        if rule and rule.endpoint not in uncovered:
-            if visit := vars(request).get(GATE):
-                return visit.dispatch(without_hooks, args, is_flasks_own)
-            if site.gated_route(rule.endpoint, request.method):
-                raise ConfigurationError(NOT_THROUGH_WSGI)
+        if gate := vars(request).get(GATE):
+            return _dispatch(gate, without_hooks, args, is_flasks_own)
+        if not runtime.serving:
+            runtime.start_serving()
+        if (request.endpoint, request.method) in gated:
+            raise ConfigurationError(NOT_THROUGH_WSGI)
         return without_hooks(*args)
 
-    def handle_exception(*args: Any) -> Any:
-        response = answer_failure(*args)
-        if (visit := current_gate()) and visit.attempt is not None and isinstance(response, Response):
-            visit.attempt.follow_response(response)  # The hooks and the session may have put cookies on this 500.
-        return response
+    def process_response(*args: Any) -> Any:
+        gate = vars(get_request()).get(GATE)
+        return after_hooks(*args) if gate is None else _process(gate, after_hooks, args)
 
     vars(app).update(
         full_dispatch_request=full_dispatch_request,
-        preprocess_request=preprocess_request,
         dispatch_request=dispatch_request,
-        handle_exception=handle_exception,
+        process_response=process_response,
     )
+
+
+def _dispatch(gate: Gate, run_view: Callable[..., Any], args: tuple[Any, ...], is_flasks_own: bool) -> Any:
+    """The gate opens further in, inside the decorators that come before it. If there are none, it opens here."""
+    placement = gate.placement
+    result = refusal = None
+    for installation in placement.installations:
+        installation.check()
+    try:
+        if not (is_flasks_own and placement.is_outermost) or gate.open():
+            result = run_view(*args)
+    except Exception as error:
+        if gate.answer is None:
+            if gate.attempt is not None:
+                gate.attempt.note_error(error)
+            if not (isinstance(error, IdempotencyError) and gate.attempt and gate.plan.is_enforced):
+                raise
+            refusal = error
+    except BaseException as error:
+        if not (isinstance(error, Answered) or refusal_in(error)):
+            raise
+    finally:
+        gate.is_ahead = False
+        gate.work.leave()
+        if gate.attempt is not None and gate.plan.policy.resumable and gate.session.live.modified:
+            later = later_caller(gate, gate.attempt.proof, {})
+            gate.attempt.has_changed_caller = later is None or later[0] != gate.attempt.proof.name
+
+    attempt = gate.attempt
+    if attempt is not None and (halt := attempt.run.halt):
+        gate.reporter.warn(f"was stopped: {halt.detail or halt.reason}")
+        attempt.error = None
+        refusal = refusal_in(halt)
+    if refusal is not None:
+        gate.refuse(refusal)
+        del refusal  # Its traceback holds this frame.
+    if gate.answer is not None:
+        if attempt is not None:
+            attempt.note_reads(False)
+        return placement.cors(gate.answer) if placement.cors else gate.answer
+    if attempt is not None:
+        return attempt.take_copy(result)
+    if not gate.is_open and status_of(result) < 300:
+        gate.reporter.unprotected("not_reached")
+        gate.reporter.warn(_NOT_REACHED)
+    return result
+
+
+def _process(gate: Gate, after_hooks: Callable[..., Response], args: tuple[Any, ...]) -> Response:
+    """If a hook raises, Flask calls this again with its own 500."""
+    attempt = gate.attempt
+    session = gate.session
+    gate.is_ahead = False
+    session.live.__class__ = session.own_class  # Its interface may pickle the object itself.
+    if attempt is not None and attempt.head is None:
+        if attempt.error is not None and gate.answer is None:
+            attempt.take_copy_of_error(args[-1])
+        attempt.note_reads(False)
+
+    response = after_hooks(*args)
+
+    if attempt is not None:
+        attempt.final_status = response.status_code
+        user = attempt.proof.caller.user
+        if attempt.has_changed_caller and _has_failed(attempt, response):
+            del response.headers["Set-Cookie"]
+            follow_caller(gate, attempt, {})  # A guest whose id a hook made up will get another one.
+        elif session.live.modified or "Set-Cookie" in response.headers or (user and user.claims_may_change):
+            follow_response(gate, attempt, response)
+    elif gate.replayed_cookies:
+        response.headers.setlist("Set-Cookie", gate.replayed_cookies)
+    if (origin := gate.environ.get("HTTP_ORIGIN")) and gate.plan.is_enforced:
+        expose_headers(response, origin)
+    return response
+
+
+def _has_failed(attempt: Attempt, response: Response) -> bool:
+    """Then a resumable view must leave its caller as it came, as a kill would. Another caller could not carry on."""
+    attempt.final_status = response.status_code
+    return attempt.ending() >= Ending.FAILED
+
+
+def _watch_saving(app: Flask) -> None:
+    """Flask has no hook between its last ``after_request`` function and saving the session."""
+    interface = app.session_interface
+    save = interface.save_session
+
+    def save_session(app: Flask, session: Any, response: Response) -> None:
+        gate = current_gate()
+        if gate is None or _may_save(gate, response):
+            save(app, session, response)
+
+    if getattr(save, "__module__", None) != __name__:  # Apps share Flask's default interface.
+        vars(interface)["save_session"] = save_session
+
+
+def _may_save(gate: Gate, response: Response) -> bool:
+    attempt = gate.attempt
+    session = gate.session
+    if attempt is None:
+        # A duplicate's copy of a server-side session may be older than what the first request has saved since.
+        is_stale = gate.answer is not None and not session.in_cookie and (gate.is_replay or not session.live.modified)
+        return not (is_stale or gate.replayed_cookies)
+    if attempt.has_changed_caller and _has_failed(attempt, response):
+        return False
+    if session.live.modified and not session.in_cookie:  # A duplicate sees a login as soon as it is saved.
+        follow_caller(gate, attempt, {})
+        attempt.place_later_pointers()
+    return True

@@ -13,21 +13,21 @@ from werkzeug.wsgi import ClosingIterator
 from ..errors import IdempotencyError
 from ..stores.base import StoreError
 from .cors import is_cors
-from .site import Site
-from .visit import Visit
+from .gate import Gate
+from .runtime import Runtime
 
-#: A list in the environ, where dispatch leaves the request's visit. Unlike a plain value, it survives a copy of the
+#: A list in the environ, where dispatch leaves the request's gate. Unlike a plain value, it survives a copy of the
 #: environ by a middleware inside this one.
 SLOT = "flask_idem.gate"
 
 _NOT_COMMITTED = "The request's changes may not have been saved. Retry shortly, with the same key."
 
 
-def wrap_wsgi(app: Callable[..., Iterable[bytes]], site: Site) -> Callable[..., Iterable[bytes]]:
+def wrap_wsgi(app: Callable[..., Iterable[bytes]], runtime: Runtime) -> Callable[..., Iterable[bytes]]:
     def middleware(environ: dict[str, Any], start_response: Callable[..., Any]) -> Iterable[bytes]:
         slot: list[Any] = []
         environ[SLOT] = slot
-        held = _HeldStart(start_response) if site.may_commit else None
+        held = _HeldStart(start_response) if runtime.may_commit else None
         try:
             body = app(environ, held or start_response)
             if not slot and type(body) is GeneratorType:
@@ -40,21 +40,21 @@ def wrap_wsgi(app: Callable[..., Iterable[bytes]], site: Site) -> Callable[..., 
             slot.append(None)  # A dispatch after this would never be settled, and is refused.
 
         if len(slot) > 1:
-            visit = slot.pop(0)
+            gate = slot.pop(0)
             try:
-                visit.finish()
+                _finish(gate)
             except BaseException as error:
-                visit.close(drain=False)
+                _let_go(gate, drain=False)
                 _close(body)
                 if not isinstance(error, StoreError):
                     raise
                 refusal = IdempotencyError("store_unavailable", _NOT_COMMITTED)
-                refusal.docs_url = site.docs_url
+                refusal.docs_url = runtime.docs_url
                 response = refusal.get_response(environ)
                 response.headers.extend(filter(is_cors, held.headers) if held else ())
                 return response(environ, start_response)
-            if visit.needs_closing:
-                body = _Closing(body, visit)
+            if gate.body.spool or (gate.attempt and gate.attempt.recording):
+                body = _Closing(body, gate)
         if held is not None:
             held.release()
         return body
@@ -62,12 +62,34 @@ def wrap_wsgi(app: Callable[..., Iterable[bytes]], site: Site) -> Callable[..., 
     return middleware
 
 
-def _abort(visit: Visit, error: BaseException) -> None:
+def _finish(gate: Gate) -> None:
+    """Flask has returned or raised. Raises ``StoreError`` if the view's transaction did not commit."""
+    del gate.request  # The request holds its gate. In a cycle, its body would stay in memory until a collection.
+    try:
+        if gate.attempt is not None:
+            gate.attempt.finish()
+    finally:
+        gate.work.close()
+
+
+def _abort(gate: Gate, error: BaseException) -> None:
+    if gate.attempt is not None:
+        gate.attempt.fail(error)
     try:
         with suppress(StoreError):
-            visit.finish(error)
+            _finish(gate)
     finally:
-        visit.close(drain=False)
+        _let_go(gate, drain=False)
+
+
+def _let_go(gate: Gate, *, drain: bool) -> None:
+    """The response has gone out, or never will."""
+    try:
+        if gate.attempt is not None:
+            gate.attempt.close(drain=drain)
+    finally:
+        if gate.body.spool:
+            gate.body.spool.close()
 
 
 class _HeldStart:
@@ -98,10 +120,10 @@ class _HeldStart:
 class _Closing:
     """Werkzeug's ``ClosingIterator`` skips its callbacks if the body's own ``close`` raises."""
 
-    def __init__(self, body: Iterable[bytes], visit: Visit) -> None:
+    def __init__(self, body: Iterable[bytes], gate: Gate) -> None:
         self._body = body
         self._chunks = iter(body)
-        self._visit = visit
+        self._gate = gate
 
     def __iter__(self) -> Iterator[bytes]:
         return self
@@ -113,12 +135,12 @@ class _Closing:
         try:
             _close(self._body)
         finally:
-            self._visit.close()
+            _let_go(self._gate, drain=True)
 
     def __del__(self) -> None:
         # Where a middleware outside drops the stream unclosed, its lease must not be renewed for ever.
-        if self._visit.attempt is not None:
-            self._visit.attempt.run.stop_renewing()
+        if self._gate.attempt is not None:
+            self._gate.attempt.run.abandon()
 
 
 def _close(body: Iterable[bytes]) -> None:

@@ -65,10 +65,10 @@ def serialise(head: Head, body: bytes) -> bytes | None:
     return packed if len(packed) - len(body) <= MAX_HEADER_BYTES else None
 
 
-def revive(stored: bytes, response_class: type[Response]) -> Response | None:
-    """``None`` if it is damaged."""
+def revive(stored: bytes | None, response_class: type[Response]) -> Response | None:
+    """``None`` if there is none, or it is damaged."""
     try:
-        status, headers, body = _decode(stored)
+        status, headers, body = _decode(stored or b"")
         response = response_class([body], status=status, content_type="")
         # All at once, with no Content-Type but its own. Format 1 stored an Authorization header.
         response.headers[:] = [*(header for header in headers if header[0].lower() != "authorization"), _MARK]

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from flask import Response
 
 from ..core.run import Run
-from ..current import enter_run, leave_run, refusal_in
-from .reads import Reads
+from ..current import current_request, refusal_in, running
 
 
 class Recording:
-    """Replaces a response's iterable. ``on_end`` gets the whole body, or ``None`` if there is none to keep."""
+    """Replaces a response's iterable. ``on_end`` gets the whole body, if there is one to keep, and any error."""
 
     ended = False
     #: What the app's iterable raised, or what cut it short.
@@ -22,16 +21,17 @@ class Recording:
     def __init__(
         self,
         response: Response,
+        *,
         run: Run | None,
-        reads: Reads,
+        note_reads: Callable[[bool], object],
         limit: int,
         patience: float,
-        on_end: Callable[[bytes | None], None],
+        on_end: Callable[[bytes | None, BaseException | None], None],
     ) -> None:
         self._chunks = response.iter_encoded()
         self._run = run
         self._is_file = response.direct_passthrough
-        self._reads = reads
+        self._note_reads = note_reads
         self._close: Callable[[], object] | None = getattr(response.response, "close", None)
         self._length = response.content_length
         self._limit = limit
@@ -44,8 +44,8 @@ class Recording:
         return self
 
     def __next__(self) -> bytes:
-        self._reads.resume()
-        token = enter_run(self._run)  # Flask's contexts have gone by now.
+        self._note_reads(True)
+        token = running.set((self._run, current_request()))  # Flask's contexts have gone by now.
         try:
             chunk = next(self._chunks)
         except BaseException as error:
@@ -56,8 +56,8 @@ class Recording:
                 raise refusal from error
             raise
         finally:
-            leave_run(token)
-        self._reads.pause()
+            running.reset(token)
+        self._note_reads(False)
         self._size += len(chunk)
         if self._size <= self._limit:
             self._body += chunk
@@ -85,6 +85,10 @@ class Recording:
     def _end(self, *, whole: bool) -> None:
         if not self.ended:
             self.ended = True
-            body, self._body, self._limit = self._body, bytearray(), -1
-            on_end = vars(self).pop("_on_end")  # Its owner holds this, and the cycle would keep the body in memory.
-            on_end(bytes(body) if whole and len(body) == self._size else None)
+            body = self._body
+            self._body = bytearray()
+            self._limit = -1
+            # The attempt holds this recording, and a cycle through its methods would keep the body in memory.
+            on_end = vars(self).pop("_on_end")
+            self._note_reads = bool
+            on_end(bytes(body) if whole and len(body) == self._size else None, vars(self).pop("error", None))

@@ -3,11 +3,12 @@
 import threading
 from dataclasses import dataclass, field
 
-from flask_idem.core.claim import Claim
 from flask_idem.core.contention import contend
+from flask_idem.core.places import Answer, FixedProofs, Place, Verdict
+
+from flask_idem.core.claim import Claim
 from flask_idem.core.endings import Terms
 from flask_idem.core.keyspace import Keyspace
-from flask_idem.core.places import Answer, FixedProofs, Place, Verdict
 from flask_idem.core.record import Record
 from flask_idem.stores.base import Work
 from tests.support.processes import wait_until

@@ -8,9 +8,9 @@ from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import pytest
+from flask_idem.core.places import Verdict
 
 from flask_idem.core import keeper
-from flask_idem.core.places import Verdict
 from flask_idem.core.record import FORMAT, pack
 from flask_idem.stores import SQLiteStore, StoreError, StoreFullError
 from flask_idem.stores.summary import TOKEN_BYTES

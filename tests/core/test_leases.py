@@ -9,11 +9,11 @@ from datetime import datetime, timedelta, timezone
 from unittest.mock import DEFAULT, Mock
 
 import pytest
+from flask_idem.core.places import Verdict
 from freezegun import freeze_time
 
 from flask_idem.core.claim import ClaimLostError
 from flask_idem.core.keeper import current_keeper
-from flask_idem.core.places import Verdict
 from flask_idem.core.sweeper import BATCH, Sweeper
 from flask_idem.stores import MemoryStore, RedisStore, SQLiteStore
 from tests.support.gunicorn import ROOT

@@ -7,20 +7,20 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
+from flask_idem.core.contention import contend
+from flask_idem.core.places import Answer, FixedProofs, Place
+from flask_idem.core.slot import data_of
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 
 from flask_idem.core import claim, endings, outages, pages, steps, twins
 from flask_idem.core.claim import Claim, ClaimLostError
-from flask_idem.core.contention import contend
 from flask_idem.core.endings import Effect, Ending, Fate, Terms
 from flask_idem.core.keeper import Keeper
 from flask_idem.core.keyspace import Keyspace
-from flask_idem.core.places import Answer, FixedProofs, Place
 from flask_idem.core.record import TOKEN_BYTES, Record, unpack
 from flask_idem.core.results import Codec
 from flask_idem.core.run import Halt, Run
-from flask_idem.core.slot import data_of
 from flask_idem.stores import MemoryStore, Store, StoreError
 from flask_idem.stores.base import Work
 

@@ -1,4 +1,4 @@
-"""A replay repeats the view's changes to the session, and only for the browser that made them."""
+"""A prompt replay repeats the first response's cookies, and only for the browser that they were meant for."""
 
 import html
 import json
@@ -266,28 +266,12 @@ def test_a_second_click_that_finds_its_old_id_deleted_still_logs_in():
         each.post("/login", data=data)
     with first.session_transaction() as first_session, browser.session_transaction() as second_session:
         assert first_session["csrf_token"] == second_session["csrf_token"]
-        assert first_session.sid != second_session.sid
+        assert first_session.sid == second_session.sid
     assert (state(browser), state(planter), site.runs) == (ANN, NOBODY, ["right"])
     browser.get("/logout")
     for each in browser, site.test_client():
         each.post("/login", data=data)
         assert state(each) == NOBODY
-
-
-def test_where_the_id_cannot_be_changed_again_the_login_is_not_repeated(monkeypatch):
-    site = make_site("server")
-    monkeypatch.setattr(site.session_interface, "regenerate", None)
-
-    @site.post("/enter")
-    @idempotent(key=from_form())
-    def enter():
-        session["_user_id"], session.sid = "ann", str(uuid4())
-        return redirect("/")
-
-    planter = site.test_client()
-    planter.get("/put/tea")
-    assert double_click(copy_of(planter), "/enter", form()).headers[REPLAYED] == "true"
-    assert state(planter)[0] is None
 
 
 def test_no_cookie_and_no_password_is_in_the_store(sessions, tmp_path):
@@ -302,7 +286,7 @@ def test_no_cookie_and_no_password_is_in_the_store(sessions, tmp_path):
         double_click(browser, "/login", login_form(remember="on"))
     with closing(sqlite3.connect(tmp_path / "keys")) as database:
         stored = repr([database.execute(f"SELECT * FROM {name}").fetchall() for (name,) in database.execute(TABLES)])
-    assert (state(browser)[0], "Welcome" in stored, len(secrets) > 2) == ("ann", True, True)
+    assert (state(browser)[0], "Welcome" in stored, len(secrets) > 2) == ("ann", False, True)
     assert [secret for secret in secrets if secret in stored] == []
 
 

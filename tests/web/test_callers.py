@@ -41,7 +41,7 @@ def guard(request, app, runs):
     ("key", "first", "second", "expected"),
     [
         ("k", bearer("a"), bearer("b"), REFUSED),
-        ("k", bearer("a"), {}, 201),
+        ("k", bearer("a"), {}, REFUSED),
         ("k", bearer("a"), {"Authorization": "bearer  a"}, "replayed"),
         (UUID_KEY, bearer("a"), bearer("a"), "replayed"),
         (UUID_KEY, bearer("a"), bearer("b"), REFUSED),
@@ -189,7 +189,10 @@ def test_a_user_from_the_session_or_the_server(app, cover):
         client = app.test_client()
         with client.session_transaction() as stored:
             stored["user_id"] = user
-        runs += [send(client).json["run"], send(app.test_client(), environ_base={"REMOTE_USER": user}).json["run"]]
+        runs += [
+            send(client).json["run"],
+            send(app.test_client(), key="other", environ_base={"REMOTE_USER": user}).json["run"],
+        ]
     assert runs == [1, 2, 3, 4] * 2
 
 
@@ -235,13 +238,13 @@ def test_a_guest_id_that_a_hook_makes_up(app, client, cover):
     assert [fate(send(sender)) for sender in (client, client, app.test_client())] == [201, "replayed", "replayed"]
 
 
-def test_a_refusal_does_not_hand_a_guest_another_id(app, client, cover, runs):
+def test_a_guest_who_got_another_id_with_a_refusal_does_not_run_again(app, client, cover, runs):
     app.before_request(lambda: session.setdefault("user_id", str(uuid4())) and None)
     cover(lambda: runs() and iter("ab"))
     lost = send(app.test_client(), buffered=False)
     assert fate(send(client)) == "in_progress"
     lost.close()
-    assert (fate(send(client)), runs.count) == ("replayed", 1)
+    assert (fate(send(client)), runs.count) == (REFUSED, 1)
 
 
 @pytest.mark.parametrize("ending", ["stream", "raise", "5xx"])
@@ -302,7 +305,7 @@ def test_so_it_is_for_a_token_that_the_apps_loader_no_longer_knows(app, client, 
     assert twice(client, key="new", headers={header: "ann"}) == [201, "replayed"]
 
 
-def test_its_twin_does_not_stop_a_guest_who_has_two_names(app, client, cover):
+def test_its_pointer_does_not_stop_a_guest_who_has_two_names(app, client, cover):
     flask_login.LoginManager(app).request_loader(lambda request: None)
     cover(scope_by=["caller", "endpoint", "ip"], previous={"scope_by": ["caller", "endpoint"]})
     assert twice(client, key=UUID_KEY, headers=bearer("cart")) == [201, "replayed"]

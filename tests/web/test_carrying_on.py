@@ -61,7 +61,7 @@ def test_a_decorator_that_tries_the_view_again_repeats_no_finished_step(shop, re
         return ({}, failure) if failure else ([payment, mail()], 201)
 
     client = retried(view)
-    assert (send(client).json, fate(send(client))) == (["charge1", "mail2"], "replayed")
+    assert (fate(send(client)), send(client).json) == ("in_progress", ["charge1", "mail2"])
 
 
 @pytest.mark.parametrize("how", ["step", "keep"])
@@ -92,7 +92,7 @@ def test_a_second_call_that_may_be_a_repeat_is_left_to_the_clients_retry(shop, d
     assert (twice(app.client), shop.ran) == (fates, ["charge"])
 
 
-def test_a_decorator_that_calls_the_view_for_each_item_takes_no_item_for_another(shop):
+def test_a_decorator_that_calls_the_view_for_each_item_is_stopped(shop):
     pay, trouble = step(lambda item: item, name="pay"), once_then_fine()
 
     def view(item):
@@ -106,7 +106,7 @@ def test_a_decorator_that_calls_the_view_for_each_item_takes_no_item_for_another
         return [view("b"), view("c")]
 
     app = shop(for_each)
-    assert (fate(send(app.client)), send(app.client).json) == ("in_progress", ["b", "c"])
+    assert twice(app.client) == ["in_progress", "in_progress"]
 
 
 def test_steps_in_a_stream_that_has_no_request_context(shop):
@@ -231,7 +231,7 @@ def test_a_guest_whom_a_failed_attempt_logged_in_can_finish(shop, scope, trouble
     assert (seen, shop.ran) == ([(status, "nobody"), (201, "sign up1")], ["sign up"])
 
 
-def test_a_failed_login_keeps_the_guests_id_that_a_hook_made_up(shop):
+def test_a_failed_login_of_a_guest_whose_id_a_hook_made_up_does_not_run_twice(shop):
     sign_up, trouble = shop.step("sign up"), once_then_fine()
     app = shop(
         lambda: session.update(user_id=sign_up()) or trouble() or "",
@@ -239,7 +239,7 @@ def test_a_failed_login_keeps_the_guests_id_that_a_hook_made_up(shop):
     )
     app.secret_key = "s" * 32
     app.before_request(lambda: session.setdefault("guest", uuid4().hex) and None)
-    assert (twice(app.client), shop.ran) == ([500, 200], ["sign up"])
+    assert (twice(app.client), shop.ran) == ([500, "response_unavailable"], ["sign up"])
 
 
 @pytest.mark.parametrize(("mode", "fates"), [("enforce", [500, 200, "replayed"]), ("observe", [500, 200, 200])])
@@ -253,7 +253,7 @@ def test_flask_logins_user_is_dropped_too_unless_only_observed(shop, mode, fates
     assert ([first, *twice(app.client, key=UUID_KEY)], who) == (fates, "ann" if mode == "observe" else "nobody")
 
 
-@pytest.mark.parametrize(("entry", "retry"), [("user_id", "response_unavailable"), ("language", 200)])
+@pytest.mark.parametrize(("entry", "retry"), [("user_id", 200), ("language", 200)])
 def test_a_failed_attempt_whose_hook_changed_the_session_does_not_run_twice(shop, entry, retry):
     charge, trouble = shop.step("charge"), once_then_fine()
     app = shop(lambda: session.update(user_id=charge()) or trouble() or "")

@@ -2,12 +2,9 @@
 
 import gc
 import http.client
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
-from types import ModuleType
-from unittest.mock import patch
 
 import pytest
 import sqlalchemy as sa
@@ -220,7 +217,7 @@ class AppError(ValueError):
 
 
 class Invalid(AppError):
-    pass
+    __module__ = "shop.errors"
 
 
 class TestExceptionsThatHandlersAnswer:
@@ -250,7 +247,7 @@ class TestExceptionsThatHandlersAnswer:
             (sa.exc.SQLAlchemyError, sa.exc.TimeoutError, UNKNOWN),
             (http.client.HTTPException, http.client.RemoteDisconnected, UNKNOWN),
             (sa.exc.NoResultFound, sa.exc.NoResultFound, 402),
-            (sa.exc.SQLAlchemyError, type("OutOfStock", (sa.exc.SQLAlchemyError,), {"__module__": __name__}), 402),
+            (sa.exc.SQLAlchemyError, type("OutOfStock", (sa.exc.SQLAlchemyError,), {"__module__": "shop"}), 402),
         ],
     )
     def test_a_librarys_class_needs_a_handler_of_its_own(self, app, client, cover, handled, raised, retry):
@@ -267,17 +264,11 @@ class TestExceptionsThatHandlersAnswer:
         cover(view)
         assert twice(client) == [402, retry]
 
-    @pytest.mark.parametrize(("is_installed", "retry"), [(True, UNKNOWN), (False, 402)])
-    def test_a_library_may_be_installed_in_any_folder(self, app, client, cover, tmp_path, is_installed, retry):
-        module = ModuleType(f"provider_{is_installed}")
-        module.__file__ = str(tmp_path / "provider.py")
-        (tmp_path / "provider.py").touch()
-        (tmp_path / "library-1.0.dist-info").mkdir()
-        (tmp_path / "library-1.0.dist-info/RECORD").write_text("provider.py,,\n" if is_installed else "other.py,,\n")
+    @pytest.mark.parametrize(("module", "retry"), [("provider", UNKNOWN), ("shop", 402), ("shop.billing", 402)])
+    def test_a_class_is_the_apps_own_only_if_it_is_in_the_apps_package(self, app, client, cover, module, retry):
         app.register_error_handler(AppError, lambda error: ("no", 402))
-        cover(lambda: fail(type("Timeout", (AppError,), {"__module__": module.__name__})))
-        with patch.dict(sys.modules, {module.__name__: module}):
-            assert twice(client) == [402, retry]
+        cover(lambda: fail(type("Timeout", (AppError,), {"__module__": module})))
+        assert twice(client) == [402, retry]
 
     def test_the_corrected_request_runs_under_its_key(self, app, client, cover, runs):
         app.register_error_handler(Invalid, lambda error: ("no", 422))

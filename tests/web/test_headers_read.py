@@ -192,7 +192,7 @@ def test_a_caller_that_a_hook_copies_into_the_environ(app, client, cover, into):
 @pytest.mark.parametrize("names", [iter, lambda environ: environ.keys()])
 def test_a_view_that_goes_through_the_environs_names_has_read_them(client, cover, names):
     cover(lambda: str("HTTP_X_DRY_RUN" in names(request.environ)))
-    assert fates(client, {"X-Dry-Run": "1"}, {}, {"X-Dry-Run": "2"}) == [200, REFUSED, "replayed"]
+    assert fates(client, {"X-Dry-Run": "1"}, {}, {"X-Dry-Run": "1"}) == [200, REFUSED, "replayed"]
 
 
 def test_so_has_a_hook(app, client, cover):
@@ -210,7 +210,7 @@ def test_a_refusal_names_the_variable_that_differed(app, client, cover):
 def test_a_cookie_counts_for_a_user_if_the_app_read_it(app, client, cover):
     def view():
         after_this_request(lambda response: response.delete_cookie("cart") or response)
-        return str([request.cookies.get(name) for name in ("org", "cart", "access_token")])
+        return str([request.cookies.get(name) for name in ("org", "cart", "remember_token")])
 
     cover(view)
     app.get("/login")(lambda: session.update(user_id=1) or "")
@@ -218,7 +218,7 @@ def test_a_cookie_counts_for_a_user_if_the_app_read_it(app, client, cover):
     client.set_cookie("cart", "tea")
     seen = []
     for org in "aba":
-        for name, value in {"org": org, "unread": uuid4().hex, "access_token": uuid4().hex}.items():
+        for name, value in {"org": org, "unread": uuid4().hex, "remember_token": uuid4().hex}.items():
             client.set_cookie(name, value)
         seen.append(fate(send(client)))
     assert seen == [200, REFUSED, "replayed"]

@@ -13,7 +13,6 @@ from flask_idem import (
     RUN_AGAIN,
     ConfigurationError,
     Idempotency,
-    KeyStateError,
     current_claim,
     idempotent,
     step,
@@ -25,8 +24,8 @@ from tests.support.processes import free_port
 
 from .helpers import UUID_KEY, fate, make_app, send
 
-#: Each pair that can run side by side, or one after the other.
-NEIGHBOURS = [("old", "both"), ("both", "old"), ("both", "both"), ("both", "new"), ("new", "both")]
+#: Each pair in which the second can carry on from the first. An old worker leaves a newer one's request alone.
+NEIGHBOURS = [("old", "both"), ("both", "both"), ("both", "new"), ("new", "both")]
 neighbours = pytest.mark.parametrize(("first", "second"), NEIGHBOURS)
 
 
@@ -75,6 +74,16 @@ def test_a_retry_is_replayed_and_a_reused_key_refused(deploy, runs, first, secon
     assert (fate(post(later, json="other")), runs.count) == ("key_reused", 1)
 
 
+@pytest.mark.parametrize("view", [lambda: "done", fail, lambda: session.update(user_id=7) or ""])
+def test_an_old_worker_tells_a_newer_ones_retry_to_try_again(deploy, runs, view):
+    client, later = deploy("both", view).test_client(), deploy("old", runs, recover=lambda: RUN_AGAIN).test_client()
+    send(client)
+    if cookie := client.get_cookie("session"):
+        later.set_cookie("session", cookie.value)
+    assert (fate(send(later)), runs.count) == ("in_progress", 0)
+
+
+@pytest.mark.parametrize("deploy", ["store", "prefix", "namespace", "no scope", "scope_by", "all"], indirect=True)
 def test_without_previous_the_change_would_run_it_again(deploy, runs):
     assert [fate(post(deploy(stage, runs))) for stage in ("old", "new")] == [201, 201]
 
@@ -87,7 +96,7 @@ def test_a_running_key_is_in_progress(deploy, runs, first, second):
     assert runs.count == 0
 
 
-@neighbours
+@pytest.mark.parametrize(("first", "second"), [*NEIGHBOURS, ("both", "old")])
 def test_a_refused_request_frees_both_names(deploy, runs, first, second):
     assert fate(post(deploy(first, lambda: abort(400)))) == 400
     assert fate(post(deploy(second, runs), json="corrected")) == 201
@@ -112,9 +121,7 @@ def test_a_rerun_happens_once_for_both(deploy, runs, first, second):
     assert (fate(post(deploy(first, runs, recover=lambda: RUN_AGAIN))), runs.count) == ("replayed", 1)
 
 
-@pytest.mark.parametrize(
-    "stages", [*NEIGHBOURS, ("old", "both", "new"), ("both", "old", "both"), ("both", "new", "both")]
-)
+@pytest.mark.parametrize("stages", [*NEIGHBOURS, ("old", "both", "old"), ("both", "new", "both")])
 def test_steps_notes_and_derived_keys_carry_over(deploy, stages):
     done, derived = [], set()
 
@@ -144,23 +151,8 @@ def test_an_operator_acts_on_both_names(deploy, runs, first, second, action):
         key = next(idem.keys("unknown"))
         idem.settle(key.id, ("Paid", 201)) if action == "settle" else idem.release(key.id)
         assert list(idem.keys("unknown")) == []
-    fates = [fate(post(deploy(stage, runs))) for stage in (second, first)]
+    fates = [fate(post(deploy(stage, runs))) for stage in (second, "both")]
     assert (fates, runs.count) == ((["replayed"] * 2, 0) if action == "settle" else ([201, "replayed"], 1))
-
-
-def test_a_request_that_an_old_worker_finished_is_done_under_both_names(deploy, runs):
-    app = deploy("both", fail, resumable=True)
-    assert fate(post(app)) == 500
-    with app.app_context():
-        stale = list(app.idem.keys("unknown"))
-    assert fate(post(deploy("old", runs, resumable=True))) == 201
-    with app.app_context():
-        assert [key.state for key in app.idem.keys(state=None)] == ["done"]
-        with pytest.raises(KeyStateError):
-            app.idem.release(stale[0])
-        with pytest.raises(KeyStateError):
-            app.idem.settle(stale[0], ("Failed", 402))
-    assert (fate(post(deploy("both", runs, resumable=True))), runs.count) == ("replayed", 1)
 
 
 @neighbours
@@ -177,7 +169,7 @@ def test_a_view_that_logs_its_caller_in_does_not_run_again_for_the_new_cookie(de
 
 @neighbours
 @pytest.mark.parametrize("order", [1, -1], ids=["with addresses", "without"])
-def test_a_tokens_twin_does_not_stop_its_own_run_under_the_other_name(runs, first, second, order):
+def test_a_tokens_pointer_does_not_stop_its_own_run_under_the_other_name(runs, first, second, order):
     old, new = ({"scope_by": ["caller", "endpoint", *more]} for more in ([], ["ip"])[::order])
     settings, store = {"old": old, "both": {**new, "previous": old}, "new": new}, MemoryStore()
 
@@ -227,7 +219,7 @@ def test_one_store_under_two_spellings(new_store_url, runs, kind):
     app = make_app(store=url, previous={"store": other}, recover=lambda: RUN_AGAIN)
     app.post("/")(idempotent(lambda: next(outcomes)()))
     assert [fate(post(app, key)) for key in "aaabbb"] == [400, 201, "replayed", 500, 201, "replayed"]
-    for keyspace in app.extensions["idem"].settings.keyspaces.values():
+    for keyspace in app.extensions["idem"].keyspaces.values():
         keyspace.store.close()
 
 
@@ -261,7 +253,7 @@ def with_database(database_url):
     for app, db in dbs:
         with app.app_context():
             db.engine.dispose()
-        for keyspace in app.extensions["idem"].settings.keyspaces.values():
+        for keyspace in app.extensions["idem"].keyspaces.values():
             keyspace.store.close()
 
 
@@ -315,7 +307,11 @@ def test_a_setting_that_a_view_makes_for_itself_has_not_changed_with_the_apps(ru
         ({"previous": {"store": "memory://"}}, {}, "changes nothing for the app"),
         ({"previous": {"scope": None}}, {}, "changes nothing for the app"),
         ({}, {"previous": {"scope_by": "endpoint, caller"}}, "changes nothing for POST /"),
-        ({"previous": {"scope": None, "prefix": "old"}}, {"scope": tenant}, "POST / has its own scope. Put previous="),
+        (
+            {"previous": {"scope": None, "prefix": "old"}},
+            {"scope": tenant},
+            "changes nothing for the app with its 'scope'",
+        ),
         ({"previous": {"ttl": 5}}, {}, "previous must be a dict with the old values of some of store, prefix"),
         ({"previous": {}}, {}, "previous must be a dict"),
         ({"previous": "redis://:hunter2@host"}, {}, "previous must be a dict"),

@@ -192,7 +192,7 @@ class TestEncryption:
 
     def test_a_record_moved_from_another_name(self, store, post):
         post(self.NEW, "a"), post(self.NEW, "b")
-        (_, first), (name, second) = store.scan("")
+        (_, first), (name, second) = (each for each in store.scan("") if ":a:" not in each[0])
         assert store.replace(name, second.value[:16], first.value, 60)
         assert fate(post(self.NEW, "b")) == "response_unavailable"
 

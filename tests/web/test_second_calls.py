@@ -173,7 +173,7 @@ def test_so_it_is_for_an_async_step(shop):
 def test_a_functions_second_call_repeats_no_finished_step(shop):
     charge, mail = shop.step("charge"), shop.step("mail", once_then_fine(), repeatable=True)
     job = once(trying_twice(lambda order: [charge(), mail()]), resumable=True)
-    assert ([job(1), job(1)], shop.ran) == ([["charge1", "mail3"]] * 2, ["charge", "mail", "mail"])
+    assert ([result_of(job), job(1)], shop.ran) == (["in_progress", ["charge1", "mail3"]], ["charge", "mail", "mail"])
 
 
 def test_nor_a_step_that_is_the_whole_function_and_was_cut_off(shop):

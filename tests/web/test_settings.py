@@ -153,7 +153,7 @@ def test_the_default_store_outlives_a_restart_and_warns_once(new_app, caplog, tm
         assert twice(app.test_client()) == [expected, "replayed"]
     assert caplog.text.count("IDEM_STORE is not set") == 2
     with closing(sqlite3.connect(tmp_path / "instance" / "idem.sqlite3")) as database:
-        assert database.execute("SELECT count(*) FROM idem_records").fetchone() == (1,)
+        assert database.execute("SELECT count(*) FROM idem_records").fetchone() == (2,)  # With its pointer.
 
 
 def test_a_testing_app_keeps_its_keys_in_memory(new_app, caplog, tmp_path):

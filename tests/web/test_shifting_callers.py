@@ -90,15 +90,15 @@ def test_nor_with_a_token_that_has_expired(app, client, cover, runs):
     )
 
 
-@pytest.mark.parametrize(("headers", "expected"), [(api_key("one"), REFUSED), ({}, 201)])
+@pytest.mark.parametrize("headers", [api_key("one"), {}])
 @pytest.mark.parametrize("login", ["session", "server"])
-def test_a_user_is_stopped_only_if_it_sends_a_credential_too(client, cover, login, headers, expected):
+def test_nor_when_it_has_become_a_user(client, cover, login, headers):
     cover()
     send(client, headers=api_key("one"))
     with client.session_transaction() as stored:
         stored.update({"user_id": 7} if login == "session" else {})
     environ = {"REMOTE_USER": "ann"} if login == "server" else {}
-    assert fate(send(client, headers=headers, environ_base=environ)) == expected
+    assert fate(send(client, headers=headers, environ_base=environ)) == REFUSED
 
 
 @pytest.mark.parametrize("key", ["inv-7", UUID_KEY])
@@ -142,7 +142,7 @@ def test_several_credentials_at_once_run_once_on_every_store(store_url, runs):
     app = make_app(store=store_url)
     app.add_url_rule("/", "view", idempotent(runs), methods=["POST"])
     answers = race(app, lambda: send(app.test_client(), headers=api_key(uuid4().hex)), 4)
-    assert (sorted(map(str, map(fate, answers))), runs.count) == (["201", REFUSED, REFUSED, REFUSED], 1)
+    assert (sorted(map(str, map(fate, answers))), runs.count) == (["201", *["in_progress"] * 3], 1)
 
 
 @pytest.mark.parametrize(

@@ -242,8 +242,11 @@ def test_a_thousand_steps_write_no_more_than_they_hold_and_one_more_is_refused(s
     shop.propagate, trouble, written = True, once_then_fine(), []
     one = step(lambda n: shop.ran.append(n) or str(n).ljust(500), name="one")
     app = shop(lambda: [one(n).strip() for n in range(1000)] + [trouble() or one(0)])
-    write = MemoryStore._write
-    with patch.object(MemoryStore, "_write", lambda *args: written.append(len(args[2])) or write(*args)):
+
+    def counting(write):
+        return lambda *args: written.append(len(args[-2])) or write(*args)
+
+    with patch.multiple(MemoryStore, insert=counting(MemoryStore.insert), replace=counting(MemoryStore.replace)):
         with pytest.raises(TimeoutError):
             send(app.client)
         with pytest.raises(StepError, match="up to 1,000 steps"):

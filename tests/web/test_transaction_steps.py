@@ -77,7 +77,7 @@ def test_a_second_database_is_refused_before_it_commits(shop):
 def test_a_worker_that_lost_its_claim_commits_nothing(open_shop, new_store_url, kind):
     def take_over():
         store = shop.app.extensions["idem"].keyspace.store
-        [(name, entry)] = store.scan("idem:")
+        [(name, entry)] = store.scan_unfinished("idem:")
         assert store.replace(name, entry.value[:16], bytes(16) + entry.value[16:], 60)
 
     shop = open_shop(new_store_url(kind), resumable=True)
@@ -195,8 +195,7 @@ def test_under_a_previous_name_it_never_runs_twice(open_shop, database_url, prev
     shop.cover(lambda: [placing(shop)()])
     with crash(shop.app, when, "place"):
         send(shop.client)
-    expected = (200, 1) if "prefix" in previous else ("outcome_unknown", when == "after")
-    assert (fate(send(shop.client)), shop.rows()) == expected
+    assert (fate(send(shop.client)), shop.rows()) == (200, 1)
 
 
 def test_a_function_that_runs_once_cannot_commit_inside_a_transaction(open_shop, new_store_url):

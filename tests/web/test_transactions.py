@@ -11,8 +11,7 @@ from flask_cors import CORS
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy import orm
 
-from flask_idem import RUN_AGAIN, ConfigurationError, Idempotency, IdempotencyError, current_claim, idempotent
-from flask_idem.core import contention
+from flask_idem import RUN_AGAIN, ConfigurationError, Idempotency, IdempotencyError, current_claim, idempotent, plans
 from flask_idem.stores import SQLAlchemyStore
 from flask_idem.testing import crash, race
 
@@ -169,7 +168,7 @@ def test_writes_claim_and_response_commit_together(shop):
 
     shop.cover(view)
     assert twice(shop.client) == [201, "replayed"]
-    assert (shop.rows(), shop.rows("idem_keys")) == (2, 1)
+    assert (shop.rows(), shop.rows("idem_keys")) == (2, 2)  # The record, and its pointer.
 
 
 def test_the_client_hears_nothing_before_the_commit(shop):
@@ -228,13 +227,13 @@ def test_a_rotated_api_key_in_a_transaction(shop):
 
 @pytest.mark.parametrize("kind", ["postgresql", "mariadb"])
 @pytest.mark.parametrize(("has_hook", "expected"), [(False, 201), (True, "in_progress")])
-def test_no_view_runs_once_a_wait_for_a_twin_has_undone_its_hooks(
+def test_no_view_runs_once_a_wait_for_a_pointer_has_undone_its_hooks(
     open_shop, new_store_url, monkeypatch, kind, has_hook, expected
 ):
     shop, waiting, rivals = open_shop(new_store_url(kind), transaction=True), threading.Event(), []
     shop.app.before_request(lambda: shop.db.session.execute(sa.insert(shop.Order)).close() if has_hook else None)
     # The rival's first pause lasts until the first request is over.
-    monkeypatch.setattr(contention, "sleep", lambda seconds: waiting.set() or first_is_over.wait(30))
+    monkeypatch.setattr(plans, "sleep", lambda seconds: waiting.set() or first_is_over.wait(30))
     first_is_over = threading.Event()
 
     def post(api_key):

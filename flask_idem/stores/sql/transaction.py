@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from ..base import Entry, KeyBusyError, Store, StoreError, Write
+from ..base import Entry, Found, KeyBusyError, Store, StoreError, Write
 from ..summary import TOKEN_BYTES
 from .commits import Watch, unwatched
 from .direct import Link, link_to
@@ -27,7 +27,11 @@ class Transaction(Store):
     here for :meth:`commit`. After that, calls go to the ordinary store.
     """
 
+    #: The session's connection, from the first name that is won until the end.
+    connection: sa.Connection | None = None
+    #: Set when the run begins. Its savepoint comes after the claim's rows, so the view can't roll those back.
     joined: Joined | None = None
+    _was_idle = True
     #: Drop what the run wrote.
     failed = False
     #: No transaction begins any more.
@@ -52,8 +56,21 @@ class Transaction(Store):
         if self.over:
             return self.store.insert(name, value, ttl)
         # Read outside the session, whose snapshot may be older than the first request's commit.
-        if entry := self.read(name):
-            return entry.value
+        entry = self.read(name)
+        return entry.value if entry else self._insert_unseen(name, value, ttl)
+
+    def insert_pair(self, first: Write, second: Write) -> Found:
+        existing, rival = self.insert_and_read(first, second.name)
+        return existing, rival or (None if existing else self._insert_unseen(*second))
+
+    def insert_and_read(self, write: Write, other: str) -> Found:
+        # Both reads come first, since on SQLite the write shuts other connections out.
+        if entry := self.read(write.name):
+            return entry.value, None
+        rival = self.read(other)
+        return self._insert_unseen(*write), rival and rival.value
+
+    def _insert_unseen(self, name: str, value: bytes, ttl: float) -> bytes | None:
         row = self._sql.row(name, value, ttl)
         if self._win(name, value, lambda link, lock: self._add(link, lock, row)):
             return None
@@ -84,6 +101,10 @@ class Transaction(Store):
         self._waiting[name] = None
         return True
 
+    def begin(self) -> None:
+        if self.connection is not None and self.joined is None:
+            self.joined = Joined(self._session, self.connection, self._was_idle, self._watch, self._on_foreign)
+
     def commit(self) -> None:
         joined = self.joined
         saves = joined is not None and joined.has_commits and not self.failed
@@ -91,7 +112,9 @@ class Transaction(Store):
 
     def end(self, write: Callable[[Link], bool] | None) -> None:
         with self._renewing:
-            joined, self.joined = self.joined, None
+            self.begin()
+            joined = self.joined
+            self.joined = self.connection = None
             if joined is None:
                 return
             if not joined.was_idle:  # A name that is given back before the run takes the hooks' work with it.
@@ -114,27 +137,29 @@ class Transaction(Store):
     def _win(self, name: str, value: bytes, write: Callable[[Link, dict[str, Any]], bool]) -> bool:
         if self._spoiled_by is not None:
             raise self._spoiled_by
-        session, joined = self._session, self.joined
-        was_idle = not session.in_transaction()
-        connection = joined.connection if joined else connection_of(session)
+        session = self._session
+        is_first = self.connection is None
+        if is_first:
+            self._was_idle = not session.in_transaction()
+        connection = self.connection or connection_of(session)
         self._locks.append(lock := _lock_on(name, self.store.table, connection))
         try:
             with unwatched(), _naming_the_pooler():
                 if write(link_to(connection), lock):
                     self._tokens[name] = value[:TOKEN_BYTES]
-                    self.joined = joined or Joined(session, connection, was_idle, self._watch, self._on_foreign)
+                    self.connection = connection
                     return True
         except BaseException as error:
-            if joined is not None:
+            if not is_first:
                 raise
             if not means(error, LOST_A_RACE):
                 session.invalidate()
                 raise
             # Under repeatable read, a duplicate committed after our snapshot. Its record can now be read.
-            self._spoiled_by = None if was_idle else error
-        if joined is None:
+            self._spoiled_by = None if self._was_idle else error
+        if is_first:
             self._unlock(connection)
-            if was_idle or self._spoiled_by is not None:
+            if self._was_idle or self._spoiled_by is not None:
                 session.rollback()
         return False
 

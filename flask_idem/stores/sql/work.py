@@ -66,6 +66,8 @@ class SQLWork(Work):
 
     def begin(self) -> None:
         self.watch.counting = True
+        if self._transaction is not None:
+            self._transaction.begin()
 
     def leave(self) -> None:
         self.watch.leave_view()

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import is_dataclass
 from datetime import date
 from functools import lru_cache
-from typing import Any
 from uuid import UUID, uuid4
 
 from werkzeug.http import http_date, parse_date
@@ -25,16 +24,6 @@ _CHANGING_HEADER = re.compile(
     r"^HTTP_(SEC_|ACCESS_CONTROL_)|[CX]SRF|CAPTCHA|IDEMPOTENCY|USER_AGENT|TELEMETRY|REQUEST_?ID|CORRELATION|"
     r"CLIENTIP|"
     r"_(TRACE|TRACEID|SPAN|IP|ADDR|PORT|TIME|TIMESTAMP|DATE|NONCE|RETRY|ATTEMPT|VERSION|GEO|COUNTRY)(_|$)"
-)
-# Whole names: a login's cookie that only began like one of these would be left out too.
-_CHANGING_COOKIE = re.compile(
-    r".*[cx]srf.*|_ga|_ga_[a-z0-9]{10}|_gid|_gat|_(gat|gac)_(gtag_)?(ua|g|gb)[-_].*|_gcl_..|__utm.|_fb[pc]|"
-    r"_hj[a-z]+(_\d+)?|_pk_(id|ses|ref)\..*|_dd_s|_uet[sv]id|_cl[cs]k|__hs(tc|sc|src)|hubspotutk|ajs_\w+_id|"
-    r"amp_(mktg_)?[0-9a-f]{6,10}|mp_\w+_mixpanel|ph_\w+_posthog|optanon\w+|intercom-(id|session|device-id)-\w+|"
-    r"__stripe_[ms]id|aws[ae]lb(tg)?(cors)?|awsalbapp-\d|gci?lb|arraffinity\w*|applicationgatewayaffinity\w*|"
-    r"bigipserver.*|serverid|srv_id|route|ingresscookie|heroku-session-affinity|__cf(_bm|lb|ruid)|_cfuvid|"
-    r"cf_clearance|ak_bmsc|bm_s[vz]?",
-    re.IGNORECASE,
 )
 _CHANGING_IN_SESSION = re.compile(
     r"[cx]srf|^_(flashes|fresh|permanent|remember|remember_seconds)$|^_?last_?(seen|activ|request|access|visit)"
@@ -59,25 +48,15 @@ _SERVERS_OWN = re.compile(
 #: Names in a session, and on a Flask-Login user, that may be all that tells two tenants' users apart.
 TENANT_NAMES = ("tenant", "tenant_id", "org_id", "organization_id", "account_id", "workspace_id")
 
-# Most of an environ is the same few names on every request.
-_impersonal: set[str] = set()
-
-
-def headers_of(environ: Mapping[str, Any], leave_out: Container[str | None]) -> dict[str, str]:
-    """Those whose names suggest a credential, a person or a tenant."""
-    found = {}
-    for name in environ.keys() - _impersonal:
-        if not _is_personal(name):
-            if len(_impersonal) < 1000 and len(name) < 100:
-                _impersonal.add(name)
-        elif name not in leave_out:
-            found[name] = token_of(environ[name]) if name == "HTTP_AUTHORIZATION" else environ[name]
-    return found
-
 
 @lru_cache(256)
-def _is_personal(name: str) -> bool:
-    return counts_in_format_1(name) or (is_credential(name) and not _ONLY_LOOKS_SECRET.search(name))
+def personal_names(names: tuple[str, ...]) -> list[str]:
+    """The names that suggest a credential, a person or a tenant. A client sends the same names each time."""
+    return [
+        name
+        for name in names
+        if counts_in_format_1(name) or (is_credential(name) and not _ONLY_LOOKS_SECRET.search(name))
+    ]
 
 
 def counts_in_format_1(name: str) -> bool:
@@ -93,10 +72,7 @@ def is_credential(name: str) -> bool:
     return name.startswith("HTTP_") and _CREDENTIAL.search(name) is not None
 
 
-def has_credential(headers: Iterable[str]) -> bool:
-    return any(map(is_credential, headers))
-
-
+@lru_cache(256)
 def is_login(name: str) -> bool:
     return name.startswith("HTTP_") and _LOGIN.search(f"_{name}") is not None
 
@@ -105,17 +81,6 @@ def token_of(authorization: str) -> str:
     """The scheme's letter case is only spelling."""
     scheme, _, token = authorization.strip().partition(" ")
     return f"{scheme.lower()} {token.lstrip()}" if token else scheme
-
-
-def cookies_of(cookies: Iterable[tuple[str, str]], leave_out: Container[str]) -> list[tuple[str, str]]:
-    return sorted(
-        cookie for cookie in cookies if cookie[0] not in leave_out and not _CHANGING_COOKIE.fullmatch(cookie[0])
-    )
-
-
-@lru_cache(256)
-def is_steady_cookie(name: str) -> bool:
-    return not _CHANGING_COOKIE.fullmatch(name) and not _CREDENTIAL.search(name.upper())
 
 
 @lru_cache(256)

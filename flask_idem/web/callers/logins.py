@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any
 from uuid import UUID
 
 from flask import Flask, Request, g
 from msgspec import Struct
 
+from ...current import current_gate
 from ...errors import IdempotencyError
 from ...options import variable_of
 from .evidence import TENANT_NAMES
@@ -33,8 +33,6 @@ class User(Struct, frozen=True):
     is_new: bool = False
     #: The claims come from its row, which the view can change.
     claims_may_change: bool = False
-    #: False where the request only claims this identity, which an earlier try may have had.
-    verified: bool = True
     #: The token is genuine, but has expired or been revoked.
     lapse: Exception | None = None
 
@@ -51,24 +49,23 @@ class Logins:
         # Flask-Security's ids are random, so its token has nothing to add to them.
         header = app.config.get("SECURITY_TOKEN_AUTHENTICATION_HEADER") if "security" in app.extensions else None
         self.security_variable = header and variable_of(header)
+        names = "SESSION_COOKIE_NAME", "REMEMBER_COOKIE_NAME", "JWT_ACCESS_COOKIE_NAME", "JWT_REFRESH_COOKIE_NAME"
+        #: The cookies that hold a login, and may be refreshed between two tries.
+        self.cookies = {"remember_token", *map(app.config.get, names)}
         self._app = app
 
-    def when_turned_away(self, receiver: Callable[[Flask], None]) -> None:
+    def watch_refusals(self) -> None:
+        """Flask-Login may turn a caller away with a redirect, which would otherwise pass for a success."""
         if self.flask_login:
             from flask_login import user_needs_refresh, user_unauthorized
 
-            user_unauthorized.connect(receiver, self._app)
-            user_needs_refresh.connect(receiver, self._app)
+            user_unauthorized.connect(_note_turned_away, self._app)
+            user_needs_refresh.connect(_note_turned_away, self._app)
 
     def forget_earlier_request(self) -> None:
         """``g`` outlives a request where an app context was pushed around it."""
         if self.jwt:
             g.pop(_JWT_STATE[0], None)
-
-    def forget_user(self, changed_entries: list[str]) -> None:
-        """Have Flask-Login ask the session again. Only if it must, since its database may be what has failed."""
-        if self.flask_login and "_user_id" in changed_entries:
-            g.pop("_login_user", None)
 
     def load_again(self, request: Request) -> None:
         if self._request_loader is not None:
@@ -78,24 +75,16 @@ class Logins:
         self, request: Request, sent: Mapping[str, Any], session: Mapping[str, Any], new_cookies: Mapping[str, str]
     ) -> User | None:
         """``sent`` is the session that the caller has, and ``session`` the one that the hooks have left."""
-        claimed = None
-        if self.flask_login:
-            if user := self._flask_login_user(request, sent, session):
-                return user
-            if "_user_id" in sent:
-                claimed = User(("login", str(sent["_user_id"])), verified=False)
-        if self.jwt and (user := self._jwt_user(request, new_cookies)):
-            if user.verified:
-                return user
-            claimed = user
+        if self.flask_login and (user := self._flask_login_user(request, sent, session)):
+            return user
+        if self.jwt and (user := self._jwt_user(new_cookies)):
+            return user
         # An id that a hook has only just made up for a guest would be another one on the retry.
-        if sent and (user_id := sent.get("user_id")) not in (None, ""):
-            if user_id == session.get("user_id"):
-                return User(("session", str(user_id)))
-            claimed = User(("session", str(user_id)), verified=False)
+        if (user_id := sent.get("user_id")) not in (None, "") and user_id == session.get("user_id"):
+            return User(("session", str(user_id)))
         if name := dict.get(request.environ, "REMOTE_USER"):
             return User(("remote", ascii(name)), token_variable="HTTP_AUTHORIZATION")
-        return claimed
+        return None
 
     def _flask_login_user(self, request: Request, sent: Mapping[str, Any], session: Mapping[str, Any]) -> User | None:
         from flask_login import COOKIE_NAME, current_user
@@ -114,14 +103,16 @@ class Logins:
         if "_user_id" in sent:
             return User(identity, claims, claims_may_change=bool(tenancy))
         remembered = self._app.config.get("REMEMBER_COOKIE_NAME", COOKIE_NAME) in request.cookies
-        return User(
-            identity, claims, "HTTP_AUTHORIZATION", True, "_user_id" in session and not remembered, bool(tenancy)
-        )
+        is_new = "_user_id" in session and not remembered
+        return User(identity, claims, "HTTP_AUTHORIZATION", opaque=True, is_new=is_new, claims_may_change=bool(tenancy))
 
-    def _jwt_user(self, request: Request, new_cookies: Mapping[str, str]) -> User | None:
-        config, state = self._app.config, vars(g)
+    def _jwt_user(self, new_cookies: Mapping[str, str]) -> User | None:
+        config = self._app.config
+        state = vars(g)
         token = new_cookies.get(config["JWT_ACCESS_COOKIE_NAME"])
-        claims, location, lapse = state.get(_JWT_STATE[0]), state.get(_JWT_STATE[3]), None
+        claims = state.get(_JWT_STATE[0])
+        location = state.get(_JWT_STATE[3])
+        lapse = None
         try:
             if token or not claims:
                 claims, location = _verify_jwt(token, state)
@@ -130,26 +121,21 @@ class Logins:
                 raise
             # The view may well run without the token. One that has lapsed keeps its name, and loses the response.
             if not hasattr(error, "jwt_data"):
-                return self._claimed_in_jwt(request)
-            claims, location, lapse = {**error.jwt_data, "lapsed": True}, "", error
+                return None
+            claims = {**error.jwt_data, "lapsed": True}
+            location = None
+            lapse = error
         if not claims:
             return None
         steady = {name: value for name, value in claims.items() if name not in _CHANGING_CLAIMS}
         variable = variable_of(config["JWT_HEADER_NAME"]) if location == "headers" else None
-        return User(self._jwt_identity(claims), steady, variable, lapse=lapse)
+        identity = "jwt", str(claims.get("iss", "")), _required_id(claims.get(config["JWT_IDENTITY_CLAIM"]))
+        return User(identity, steady, variable, lapse=lapse)
 
-    def _claimed_in_jwt(self, request: Request) -> User | None:
-        import jwt
 
-        config = self._app.config
-        header = request.headers.get(config["JWT_HEADER_NAME"], "").rpartition(" ")[2]
-        for token in header, request.cookies.get(config["JWT_ACCESS_COOKIE_NAME"], ""):
-            with suppress(jwt.PyJWTError, IdempotencyError):
-                return User(self._jwt_identity(jwt.decode(token, options={"verify_signature": False})), verified=False)
-        return None
-
-    def _jwt_identity(self, claims: Mapping[str, Any]) -> tuple[str, ...]:
-        return "jwt", str(claims.get("iss", "")), _required_id(claims.get(self._app.config["JWT_IDENTITY_CLAIM"]))
+def _note_turned_away(app: Flask) -> None:
+    if (gate := current_gate()) and gate.attempt:
+        gate.attempt.is_turned_away = True
 
 
 def _verify_jwt(new_cookie: str | None, state: dict[str, Any]) -> tuple[Any, Any]:

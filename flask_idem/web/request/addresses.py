@@ -3,20 +3,36 @@
 from __future__ import annotations
 
 from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import Any
 
 from flask import Request
 
 from .fingerprint import host_name
 
+_MAX_HOPS = 20
 _FORWARDING = ("HTTP_X_FORWARDED", "HTTP_FORWARDED", "HTTP_X_REAL_IP", "HTTP_VIA", "HTTP_CF_CONNECTING_IP")
 
 
-def client_address(request: Request) -> str | None:
-    """The nearest public address, or else the farthest. Behind a proxy, the peer's own is the same for everyone."""
-    if not dict.__contains__(request.environ, "HTTP_X_FORWARDED_FOR"):
-        return request.remote_addr
-    hops = [hop for hop in map(_parsed, [*request.access_route[-20:], request.remote_addr]) if hop]
-    return str(next((hop for hop in reversed(hops) if hop.is_global), hops[0])) if hops else None
+def client_address(environ: dict[str, Any]) -> object:
+    """What stays the same for one visitor across a CDN's edges, and differs between two who share an edge.
+
+    That is the start of the chain of addresses, as far as the first public one. A client can write anything there, but
+    it can't take its own address out of the chain, so the number of public addresses counts too.
+    """
+    forwarded = environ.get("HTTP_X_FORWARDED_FOR") or environ.get("HTTP_X_REAL_IP") or environ.get("HTTP_FORWARDED")
+    if not forwarded:
+        return environ.get("REMOTE_ADDR")
+    texts = [*forwarded.rsplit(",", _MAX_HOPS), environ.get("REMOTE_ADDR") or ""]
+    hops = [hop for hop in map(_hop_in, texts) if hop]
+    public = [hop for hop in hops if hop.is_global]
+    start = hops[: hops.index(public[0]) + 1] if public else hops[:1]
+    return " ".join(map(str, start)) + "," * (len(public) - 1)
+
+
+def _hop_in(text: str) -> IPv4Address | IPv6Address | None:
+    """Azure adds a port, and the Forwarded header has ``for="[address]:port";proto=https``."""
+    text = text.lower().rpartition("for=")[2].partition(";")[0].strip(' "')
+    return parse_address(text) or parse_address(host_name(text[:64]).strip("[]"))
 
 
 def is_local(request: Request) -> bool:
@@ -25,16 +41,16 @@ def is_local(request: Request) -> bool:
     return (
         _is_loopback(request.remote_addr)
         and (host.rpartition(".")[2] == "localhost" or _is_loopback(host))
-        and not any(name.startswith(_FORWARDING) for name in request.environ)
+        and not any(name.startswith(_FORWARDING) for name in dict.keys(request.environ))
     )
 
 
 def _is_loopback(text: str | None) -> bool:
-    address = _parsed(text)
+    address = parse_address(text)
     return address is not None and address.is_loopback
 
 
-def _parsed(text: str | None) -> IPv4Address | IPv6Address | None:
+def parse_address(text: str | None) -> IPv4Address | IPv6Address | None:
     try:
         address = ip_address(text or "")
     except ValueError:
