@@ -319,7 +319,7 @@ class Claim:
                 return successor
             if pointer.only_looks:
                 return None
-            value = pack_pointer(self._new_token(), *successor)
+            value = pack_pointer(os.urandom(TOKEN_BYTES), *successor)
             if existing:
                 is_written = self.call("replace", store.replace, pointer.name, existing[:TOKEN_BYTES], value, ttl)
             else:
@@ -408,7 +408,7 @@ class Claim:
         with self._saving:
             record = pages.with_step(self.record, step)
             owner = self._keeper.new_owner()
-            value = pack(owner + self._new_token()[len(owner) :], record)
+            value = owner + self._stamp(record)[len(owner) :]
             yield self.name, self.token, value, self._life
             self._owner = owner
             self.token = value[:TOKEN_BYTES]
@@ -551,11 +551,8 @@ class Claim:
         self.call("insert", self.store.insert, name, value, ttl)
         return name
 
-    def _new_token(self) -> bytes:
-        return self._owner + next(self._numbers).to_bytes(4, "big")
-
     def _stamp(self, record: Record) -> bytes:
-        return self._new_token() + FORMAT + encode(record)
+        return self._owner + next(self._numbers).to_bytes(4, "big") + FORMAT + encode(record)
 
     def _write(self, value: bytes, ttl: float, over: bytes = b"") -> bool:
         """False if the name is neither ours nor held under the token ``over``."""

@@ -45,11 +45,14 @@ class Releasable:
     _was_called = False
 
     def begin_call(self) -> None:
-        """A ``release()`` speaks for the latest call, so it counts only if every call has had one."""
         if self._was_called:
-            self._may_release = self.is_released
-            self.is_released = False
+            self.call_again()
         self._was_called = True
+
+    def call_again(self) -> None:
+        """A ``release()`` speaks for the latest call, so it counts only if every call has had one."""
+        self._may_release = self.is_released
+        self.is_released = False
 
 
 class Run(Releasable):
@@ -100,15 +103,15 @@ class Run(Releasable):
             claim.keyspace.sweeper.nudge()
         self.work.begin()
 
-    def begin_call(self) -> None:
+    def call_again(self) -> None:
         """A second call would take the first one's steps again, in new places. So it is left to the client's retry."""
         if self.halt is not None:
             raise self.halt
-        if self._was_called and (self.is_kept or self.cut_off):
+        if self.is_kept or self.cut_off:
             self.stop_for_good(_CALLED_AGAIN)
-        if self._was_called and self.position:
+        if self.position:
             self.stop("in_progress" if self.terms.resumable else "outcome_unknown", _CALLED_AGAIN)
-        super().begin_call()
+        super().call_again()
 
     def stop(self, reason: str, detail: str | None = None) -> NoReturn:
         self.halt = Halt(reason, detail)

@@ -80,8 +80,8 @@ class Attempt:
         """The app's own function begins."""
         if self.has_begun:
             self.note_reads(True)
+            self.run.call_again()
         self.has_begun = True
-        self.run.begin_call()
         self._tokens.append(running.set((self.visible_run, get_request())))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

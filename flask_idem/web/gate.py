@@ -48,7 +48,7 @@ class Gate:
     #: One of these is set once the gate has opened, unless the view runs without a claim.
     attempt: Attempt | None = None
     answer: Response | None = None
-    is_open = False
+    may_run = False
     is_replay = False
     #: The first response's cookies, which the replay repeats.
     replayed_cookies: list[str] | None = None
@@ -74,13 +74,14 @@ class Gate:
         self.proofs: dict[Claim, Proof] = {}
         self._read_before: set[str] = set()
         if plan.guesses_caller:
-            runtime.logins.forget_earlier_request()
+            if runtime.logins.jwt:
+                runtime.logins.forget_earlier_request()
             may_be_user = self.session.entries or runtime.logins.has_extension or "REMOTE_USER" in self.environ
             self.reads = watch_request(request, self._read_before.add, self.session.live if may_be_user else None)
 
     def open(self) -> bool:
         """Whether the view may run. If not, the answer is ready."""
-        if not self.is_open:
+        if not self.may_run and self.answer is None:
             if not hasattr(self, "request"):
                 raise ConfigurationError("A decorator called this view after its request. Put @idempotent above it.")
             self.is_ahead = False
@@ -93,7 +94,7 @@ class Gate:
                     self._observe()
             except IdempotencyError as refusal:
                 self.refuse(refusal)
-            self.is_open = True
+            self.may_run = self.answer is None
         return self.answer is None
 
     def _decide(self) -> Response | None:

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from flask import Flask, Response
+from flask import Flask, Response, has_request_context
 
 from ..core.endings import Ending
-from ..current import GATE, RUN, current_gate, get_request, refusal_in
+from ..current import GATE, RUN, get_request, refusal_in
 from ..errors import ConfigurationError, IdempotencyError
 from .attempt import Attempt
 from .cors import expose_headers
@@ -34,55 +34,46 @@ _NOT_REACHED = (
 
 
 def wrap_dispatch(app: Flask, runtime: Runtime) -> None:
-    with_hooks = app.full_dispatch_request
-    without_hooks = app.dispatch_request
-    after_hooks = app.process_response
-    is_flasks_own = getattr(without_hooks, "__func__", None) is Flask.dispatch_request
-    gated = runtime.gated
+    is_flasks_own = getattr(app.dispatch_request, "__func__", None) is Flask.dispatch_request
+    vars(app).update(
+        full_dispatch_request=partial(_full_dispatch, runtime, app.full_dispatch_request),
+        dispatch_request=partial(_dispatch, runtime, app.dispatch_request, is_flasks_own),
+        process_response=partial(_process, app.process_response),
+    )
     runtime.on_serving = partial(_watch_saving, app)
 
-    def full_dispatch_request(*args: Any) -> Any:
-        request = get_request()
-        vars(request).setdefault(RUN)
-        if not runtime.serving:
-            runtime.start_serving()
-        if (route := gated.get((request.endpoint, request.method))) is None:
-            return with_hooks(*args)
-        slot = request.environ.get(SLOT)
-        if slot != []:
-            raise ConfigurationError(NOT_THROUGH_WSGI)
-        gate = vars(request)[GATE] = Gate(runtime, route, request)
-        slot.append(gate)
-        try:
-            return with_hooks(*args)
-        finally:
-            gate.is_ahead = False
-            if gate.reads is not None:
-                hand_back(request, gate.reads, gate.environ, is_streaming=bool(gate.attempt and gate.attempt.recording))
 
-    def dispatch_request(*args: Any) -> Any:
-        request = get_request()
-        if gate := vars(request).get(GATE):
-            return _dispatch(gate, without_hooks, args, is_flasks_own)
-        if not runtime.serving:
-            runtime.start_serving()
-        if (request.endpoint, request.method) in gated:
-            raise ConfigurationError(NOT_THROUGH_WSGI)
-        return without_hooks(*args)
-
-    def process_response(*args: Any) -> Any:
-        gate = vars(get_request()).get(GATE)
-        return after_hooks(*args) if gate is None else _process(gate, after_hooks, args)
-
-    vars(app).update(
-        full_dispatch_request=full_dispatch_request,
-        dispatch_request=dispatch_request,
-        process_response=process_response,
-    )
+def _full_dispatch(runtime: Runtime, with_hooks: Callable[..., Any], *args: Any) -> Any:
+    request = get_request()
+    vars(request).setdefault(RUN)
+    if not runtime.serving:
+        runtime.start_serving()
+    if (route := runtime.gated.get((request.endpoint, request.method))) is None:
+        return with_hooks(*args)
+    slot = request.environ.get(SLOT)
+    if slot != []:
+        raise ConfigurationError(NOT_THROUGH_WSGI)
+    gate = vars(request)[GATE] = Gate(runtime, route, request)
+    slot.append(gate)
+    try:
+        return with_hooks(*args)
+    finally:
+        gate.is_ahead = False
+        if gate.reads is not None:
+            hand_back(request, gate.reads, gate.environ, is_streaming=bool(gate.attempt and gate.attempt.recording))
 
 
-def _dispatch(gate: Gate, run_view: Callable[..., Any], args: tuple[Any, ...], is_flasks_own: bool) -> Any:
+def _dispatch(runtime: Runtime, run_view: Callable[..., Any], is_flasks_own: bool, *args: Any) -> Any:
     """The gate opens further in, inside the decorators that come before it. If there are none, it opens here."""
+    request = get_request()
+    gate: Gate | None = vars(request).get(GATE)
+    if gate is None:
+        if not runtime.serving:
+            runtime.start_serving()
+        if (request.endpoint, request.method) in runtime.gated:
+            raise ConfigurationError(NOT_THROUGH_WSGI)
+        return run_view(*args)
+
     placement = gate.placement
     result = refusal = None
     for installation in placement.installations:
@@ -121,14 +112,17 @@ def _dispatch(gate: Gate, run_view: Callable[..., Any], args: tuple[Any, ...], i
         return placement.cors(gate.answer) if placement.cors else gate.answer
     if attempt is not None:
         return attempt.take_copy(result)
-    if not gate.is_open and status_of(result) < 300:
+    if not gate.may_run and status_of(result) < 300:
         gate.reporter.unprotected("not_reached")
         gate.reporter.warn(_NOT_REACHED)
     return result
 
 
-def _process(gate: Gate, after_hooks: Callable[..., Response], args: tuple[Any, ...]) -> Response:
+def _process(after_hooks: Callable[..., Response], *args: Any) -> Response:
     """If a hook raises, Flask calls this again with its own 500."""
+    gate: Gate | None = vars(get_request()).get(GATE)
+    if gate is None:
+        return after_hooks(*args)
     attempt = gate.attempt
     session = gate.session
     gate.is_ahead = False
@@ -167,8 +161,9 @@ def _watch_saving(app: Flask) -> None:
     save = interface.save_session
 
     def save_session(app: Flask, session: Any, response: Response) -> None:
-        gate = current_gate()
-        if gate is None or _may_save(gate, response):
+        gate: Any = vars(get_request()).get(GATE) if has_request_context() else None
+        is_usual = gate is None or (gate.attempt is not None and not session.modified)
+        if is_usual or _may_save(gate, response):
             save(app, session, response)
 
     if getattr(save, "__module__", None) != __name__:  # Apps share Flask's default interface.

@@ -64,8 +64,7 @@ class Logins:
 
     def forget_earlier_request(self) -> None:
         """``g`` outlives a request where an app context was pushed around it."""
-        if self.jwt:
-            g.pop(_JWT_STATE[0], None)
+        g.pop(_JWT_STATE[0], None)
 
     def load_again(self, request: Request) -> None:
         if self._request_loader is not None:

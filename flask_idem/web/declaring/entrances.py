@@ -20,35 +20,35 @@ def entrance(view: Callable[..., Any], post: object, on_bypass: Callable[[bool],
     ``on_bypass`` is told of each other call, and whether the request has a gate at all.
     """
 
-    def find_gate() -> Any:
-        gate = current_gate()
-        if gate is not None and (post is gate.placement.opens_at or post is gate.placement.begins_at):
-            return gate
+    def bypass(gate: object) -> None:
         if on_bypass is not None:
             on_bypass(gate is not None)
-        return None
 
     @wraps(view)
     def gated(*args: Any, **kwargs: Any) -> Any:
-        gate = find_gate()
-        if gate is not None and not gate.open():
+        gate = current_gate()
+        if gate is None or (post is not gate.placement.opens_at and post is not gate.placement.begins_at):
+            bypass(gate)
+        elif not (gate.may_run or gate.open()):
             raise Answered
-        if gate is None or gate.attempt is None or post is not gate.placement.begins_at:
-            return view(*args, **kwargs)
-        with gate.attempt:
-            return gate.attempt.note_result(view(*args, **kwargs))
+        elif gate.attempt is not None and post is gate.placement.begins_at:
+            with gate.attempt:
+                return gate.attempt.note_result(view(*args, **kwargs))
+        return view(*args, **kwargs)
 
     @wraps(view)
     async def gated_async(*args: Any, **kwargs: Any) -> Any:
         from asgiref.sync import sync_to_async
 
-        gate = find_gate()
-        # The gate blocks, and may call the app's own async functions, so it runs off the event loop.
-        if gate is not None and not await sync_to_async(gate.open)():
+        gate = current_gate()
+        if gate is None or (post is not gate.placement.opens_at and post is not gate.placement.begins_at):
+            bypass(gate)
+        # The gate blocks, and may call the app's own async functions, so it opens off the event loop.
+        elif not (gate.may_run or await sync_to_async(gate.open)()):
             raise Answered
-        if gate is None or gate.attempt is None or post is not gate.placement.begins_at:
-            return await view(*args, **kwargs)
-        with gate.attempt:
-            return gate.attempt.note_result(await view(*args, **kwargs))
+        elif gate.attempt is not None and post is gate.placement.begins_at:
+            with gate.attempt:
+                return gate.attempt.note_result(await view(*args, **kwargs))
+        return await view(*args, **kwargs)
 
     return gated_async if inspect.iscoroutinefunction(view) else gated

@@ -39,7 +39,7 @@ def take_fingerprint(
         return digest(host)
     if callable(how):
         return digest(request.method, host, path, _chosen(how))
-    media, boundary = _parse_media(request.environ.get("CONTENT_TYPE", "") if size else "")
+    media, boundary = _parse_media(dict.get(request.environ, "CONTENT_TYPE", "") if size else "")
     if how == "bytes":
         return digest(request.method, host, path, request.query_string, media, _as_bytes(body))
     query = query_of(request) if request.query_string else []
