@@ -3,12 +3,10 @@
 import threading
 from dataclasses import dataclass, field
 
-from flask_idem.core.contention import contend
-from flask_idem.core.places import Answer, FixedProofs, Place, Verdict
-
-from flask_idem.core.claim import Claim
+from flask_idem.core.claim import Answer, Claim, Verdict
 from flask_idem.core.endings import Terms
 from flask_idem.core.keyspace import Keyspace
+from flask_idem.core.pointers import Pointer
 from flask_idem.core.record import Record
 from flask_idem.stores.base import Work
 from tests.support.processes import wait_until
@@ -17,23 +15,44 @@ TOKEN = b"t" * 16
 
 
 @dataclass
-class Witness:
+class Listener:
     failures: list = field(default_factory=list)
     outcomes: list = field(default_factory=list)
 
     def store_failed(self, operation, error):
         self.failures.append((operation, error))
 
+    def settled(self, outcome):
+        self.outcomes.append(outcome)
+
 
 class Request(Claim):
     def __init__(
-        self, store, name="idem:a", *, body=b"body", caller=b"ann", ttl=3600, lease=600, created=0.0, twin=None, **terms
+        self,
+        store,
+        name="idem:a",
+        *,
+        body=b"body",
+        caller=b"ann",
+        ttl=3600,
+        lease=600,
+        created=0.0,
+        pointer=None,
+        verifier="",
+        **terms,
     ):
-        self.name, self.witness, self.terms = name, Witness(), Terms(ttl, lease, **terms)
-        place = Place(Keyspace(store), name, FixedProofs((caller,)), twin)
-        super().__init__(place, Record("key", "POST", "/orders", body, (), created), self.terms, self.witness, Work())
-        self.on_settled = self.witness.outcomes.append
-        self._crashed, self._renewal = False, threading.Lock()
+        super().__init__(
+            Keyspace(store),
+            name,
+            Record("key", "POST", "/orders", body, (caller,), created),
+            matches=lambda proofs: caller in proofs,
+            pointers=[Pointer(store, pointer, is_of_request=True, verifier=verifier)] if pointer else [],
+            terms=Terms(ttl, lease, **terms),
+            listener=Listener(),
+            work=Work(),
+        )
+        self._crashed = False
+        self._renewal = threading.Lock()
 
     def answer(self, response=b"created"):
         self.complete(Answer(201, response))
@@ -57,7 +76,7 @@ class Request(Claim):
             self._crashed = True
 
     def settled(self):
-        return wait_until(lambda: self.witness.outcomes, "the claim to settle")
+        return wait_until(lambda: self.listener.outcomes, "the claim to settle")
 
 
 def running(store, name="idem:a", **options):
@@ -72,7 +91,8 @@ def verdict(store, name="idem:a", **options):
 
 def replayed(store, name="idem:a"):
     request = Request(store, name)
-    assert contend([request], 0)[0] is Verdict.DONE
+    # Some stores are sent a completion without a wait for its reply.
+    wait_until(lambda: request.acquire() is Verdict.DONE, "the replay", seconds=10)
     return request.found.response
 
 

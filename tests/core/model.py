@@ -1,14 +1,31 @@
 """What the manual promises, as a model. It imports nothing from the package, and has no table and no tokens."""
 
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-
-RERUNS = ("rerun", "webhook", "resumable")
 
 
 class NoReply(Exception):
     pass
+
+
+@dataclass(frozen=True)
+class Sender:
+    """Whom a request seems to come from. Each has a name of its own for the key."""
+
+    name: str
+    #: How the app has verified it, if at all.
+    verified_by: str = ""
+
+    def is_known_to_differ(self, other):
+        return self != other and self.verified_by == other.verified_by != ""
+
+
+@dataclass(frozen=True)
+class Sign:
+    """A request's pointer: the last try that was let in, and whether it ever let in a second verified caller."""
+
+    left_by: "Try"
+    shared: bool
 
 
 @dataclass(frozen=True)
@@ -20,6 +37,7 @@ class Held:
     caller: bytes
     state: str
     leased: bool
+    resumable: bool
     #: The result of each finished step.
     steps: dict
     #: The steps that may have done something, finished or not.
@@ -33,11 +51,16 @@ class Model:
     fault = None
 
     def __init__(self):
-        self.held, self.twins, self.late = {}, {}, []
-        #: How often each thing has happened that must happen once, by request body.
-        self.effects = Counter()
+        self.held, self.signs, self.late = {}, {}, []
+        #: Each try and step that did something which must happen once.
+        self.effects = []
         #: The tries that have said keep(), and the bodies for which a second run is no fault.
         self.kept, self.excused = set(), set()
+
+    def repeats(self, one, other):
+        """Never twice: the same request runs once, whoever seems to send it, unless the two are known to differ."""
+        is_same = one.body == other.body and not one.sender.is_known_to_differ(other.sender)
+        return is_same and one.body not in self.excused
 
     def reach(self):
         if self.fault == "down":
@@ -52,7 +75,7 @@ class Model:
         def land():
             if version() is seen:
                 self.held[name] = new
-                self.effects.update([effect] if effect else [])
+                self.effects.extend([effect] if effect else [])
 
         seen, fault, self.fault = version(), self.fault, None
         if fault in ("delayed", "sent again later"):
@@ -66,7 +89,7 @@ class Model:
         self.held = {name: held and replace(held, leased=False) for name, held in self.held.items()}
 
     def expire(self, bodies):
-        self.held, self.twins = {}, {}
+        self.held, self.signs = {}, {}
         self.excused.update(bodies)
 
 
@@ -78,8 +101,10 @@ class Try:
     position = tried = 0
     begun = raised = frozenset()
 
-    def __init__(self, model, name, body, caller, policy):
-        self.model, self.name, self.body, self.caller, self.policy = model, name, body, caller, policy
+    def __init__(self, model, sender, body, caller, policy):
+        self.model, self.sender, self.body, self.caller, self.policy = model, sender, body, caller, policy
+        self.name = sender.name
+        self.resumable = policy == "resumable"
         self.owner, self.state, self.steps = object(), "running", {}
 
     @property
@@ -91,7 +116,8 @@ class Try:
         return self.held is not None and self.held.owner is self.owner
 
     def write(self, *, leased=True, response=None):
-        new = Held(self.owner, self.body, self.caller, self.state, leased, dict(self.steps), self.begun, response)
+        steps = dict(self.steps)
+        new = Held(self.owner, self.body, self.caller, self.state, leased, self.resumable, steps, self.begun, response)
         self.model.write(self.name, new)
         self.confirmed = new.version
 
@@ -107,7 +133,20 @@ class Try:
             return "UNPROVEN"
         if held.state == "done":
             return "DONE"
-        return None if self.policy == "recover" or (self.policy in RERUNS and held.state == "running") else "UNKNOWN"
+        # Steps make a rerun safe only if the earlier try kept its effects in steps too.
+        may_rerun = self.policy in ("rerun", "webhook") or (self.resumable and held.resumable)
+        return None if self.policy == "recover" or (may_rerun and held.state == "running") else "UNKNOWN"
+
+    def refusal_at(self, sign):
+        """What it means that somebody has sent this very request before."""
+        earlier = sign.left_by.sender
+        if earlier == self.sender or earlier.is_known_to_differ(self.sender):
+            return None
+        held = self.model.held.get(earlier.name)
+        if held and held.body == self.body:
+            return "IN_PROGRESS" if held.leased else "ELSEWHERE"
+        # That record has gone, but this may be the retry of another caller who was let in.
+        return "ELSEWHERE" if sign.shared else None
 
     def arrive(self):
         model = self.model
@@ -120,11 +159,13 @@ class Try:
             self.begun = self.taken.begun
         self.state = "unknown" if self.recovering else "running"
         self.write()
-        other = model.twins.get(self.body, self.name)
-        if other != self.name and model.held.get(other) and model.held[other].body == self.body:
-            self.give_back()
-            return "TWIN"
-        model.twins[self.body] = self.name
+        shared = False
+        if sign := model.signs.get(self.body):
+            if refusal := self.refusal_at(sign):
+                self.give_back()
+                return refusal
+            shared = sign.shared or sign.left_by.sender.is_known_to_differ(self.sender)
+        model.signs[self.body] = Sign(self, shared)
         if self.recovering:
             model.excused.add(self.body)
         return "RECOVER" if self.recovering else "RUN"
@@ -189,8 +230,8 @@ class Try:
                 self.lost = True
                 return False
             # Unless it hears that this has committed, it must never write over it.
-            new = Held(object(), self.body, self.caller, self.state, True, steps, self.begun)
-            self.model.write(self.name, new, (self.body, self.position))
+            new = Held(object(), self.body, self.caller, self.state, True, self.resumable, steps, self.begun)
+            self.model.write(self.name, new, (self, self.position))
             self.owner, self.steps, self.halted, self.confirmed = new.owner, dict(steps), False, new.version
             self.pass_step()
         return not self.halted
@@ -233,5 +274,9 @@ class Try:
 
     def give_back(self):
         self.model.reach()
-        if self.owns:
-            self.model.write(self.name, self.taken)
+        if not self.owns:
+            return
+        hears_of_it = self.model.fault != "sent twice"  # The reply to the second says that nothing was there.
+        self.model.write(self.name, self.taken)
+        if hears_of_it and not self.taken and self.model.signs.get(self.body) == Sign(self, shared=False):
+            del self.model.signs[self.body]

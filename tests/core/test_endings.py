@@ -6,7 +6,7 @@ from flask_idem.core.endings import Effect, Ending, Fate, Terms, fate_of
 
 DEFAULT = Terms(3600, 30)
 RELEASE = DEFAULT._replace(on_error=Fate.GIVE_BACK)
-RESUMABLE = DEFAULT._replace(resumable=True, rerun=True)
+RESUMABLE = DEFAULT._replace(resumable=True)
 FATES = {"store": Fate.STORE, "back": Fate.GIVE_BACK, "hold": Fate.HOLD, "crash": Fate.ABANDON}
 
 # A row for each ending; a column for each of: released, rolled back, nothing seen, work done, kept.

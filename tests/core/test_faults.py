@@ -8,11 +8,14 @@ from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import pytest
-from flask_idem.core.places import Verdict
+from flask import Flask
+from flask_sqlalchemy import SQLAlchemy
 
+from flask_idem import Idempotency, idempotent
 from flask_idem.core import keeper
+from flask_idem.core.claim import Verdict
 from flask_idem.core.record import FORMAT, pack
-from flask_idem.stores import SQLiteStore, StoreError, StoreFullError
+from flask_idem.stores import SQLAlchemyStore, SQLiteStore, StoreError, StoreFullError
 from flask_idem.stores.summary import TOKEN_BYTES
 from tests.support.gunicorn import ROOT
 from tests.support.processes import wait_until
@@ -56,7 +59,7 @@ def test_a_refused_claim_is_an_error_until_the_store_is_back(remote):
     request = Request(remote.store)
     with pytest.raises(StoreError):
         request.acquire()
-    assert request.witness.failures[0][0] == "insert"
+    assert request.listener.failures[0][0] == "insert"
     remote.proxy.accept()
     assert verdict(remote.store) is Verdict.RUN
 
@@ -101,7 +104,7 @@ def test_a_completion_whose_reply_is_lost_settles_once(remote, cut):
     remote.proxy.drop_next_reply(remote.completion, cut=cut)
     request.answer()
     assert request.settled() == ["stored"]
-    assert cut or request.witness.failures
+    assert cut or request.listener.failures
     assert replayed(remote.direct) == b"created"
 
 
@@ -110,7 +113,7 @@ def test_failed_endings_are_written_in_the_background(remote):
     remote.proxy.refuse()
     answered.answer()
     released.release()
-    wait_until(lambda: len(answered.witness.failures) > 1, "a retry")
+    wait_until(lambda: len(answered.listener.failures) > 1, "a retry")
     assert verdict(remote.direct) is verdict(remote.direct, "idem:b") is Verdict.IN_PROGRESS
     remote.proxy.accept()
     assert (answered.settled(), released.settled()) == (["stored"], ["released"])
@@ -128,7 +131,7 @@ keeper._RETRY_SECONDS = keeper._IDLE_SECONDS = 600
 request = running(store_from_url(sys.argv[1], "."))
 print(flush=True), input()
 request.answer()
-print(len(wait_until(lambda: request.witness.failures)), flush=True), input()
+print(len(wait_until(lambda: request.listener.failures)), flush=True), input()
 """
 
 
@@ -152,6 +155,25 @@ def test_a_restarted_database_still_has_its_keys(request, new_store_url, open_st
     assert verdict(store) is Verdict.IN_PROGRESS
     claim.answer()
     assert replayed(store) == b"created"
+
+
+def test_a_transaction_that_is_cut_between_its_claim_and_its_view_is_an_outage(new_store_url, postgres_server):
+    with Proxy(postgres_server.port) as proxy:
+        app = Flask(__name__)
+        app.config["SQLALCHEMY_DATABASE_URI"] = proxy.reroute(new_store_url("postgresql"))
+        db = SQLAlchemy(app)
+        Idempotency(app, store=SQLAlchemyStore(db), scope=lambda: "ann").resolve(app)
+        app.post("/orders")(idempotent(transaction=True)(lambda: ("", 201)))
+
+        def send(key):
+            return app.test_client().post("/orders", headers={"Idempotency-Key": key}).status_code
+
+        assert send("warm") == 201
+        proxy.drop_next_reply(b"SAVEPOINT", cut=True)
+        assert send("cut") == 503
+        wait_until(lambda: send("cut") == 201, "the key to be free")
+        with app.app_context():
+            db.engine.dispose()
 
 
 def test_a_killed_redis_with_an_append_only_file_still_has_its_keys(start_server, open_store):
@@ -210,7 +232,7 @@ def test_a_full_memcached_replays_and_releases_and_keeps_its_claims(start_server
     answered.answer(bytes(1000))
     assert verdict(store, "idem:b") is Verdict.IN_PROGRESS
     released.release()
-    assert released.witness.outcomes == ["released"]
+    assert released.listener.outcomes == ["released"]
 
 
 def test_a_full_sqlite_file_replays_and_refuses_new_keys(tmp_path):
@@ -241,7 +263,7 @@ def test_a_response_that_the_store_will_never_take_is_kept_without_its_body(new_
         store = open_store(new_store_url(kind))
         request = running(store)
         request.answer(bytes(9 * 2**20))
-        assert (request.witness.outcomes, request.witness.failures) == (["kept"], [])
+        assert (request.listener.outcomes, request.listener.failures) == (["kept"], [])
         assert replayed(store) is None
 
 

@@ -9,10 +9,9 @@ from datetime import datetime, timedelta, timezone
 from unittest.mock import DEFAULT, Mock
 
 import pytest
-from flask_idem.core.places import Verdict
 from freezegun import freeze_time
 
-from flask_idem.core.claim import ClaimLostError
+from flask_idem.core.claim import ClaimLostError, Verdict
 from flask_idem.core.keeper import current_keeper
 from flask_idem.core.sweeper import BATCH, Sweeper
 from flask_idem.stores import MemoryStore, RedisStore, SQLiteStore
@@ -45,28 +44,28 @@ def test_a_live_claim_outlasts_the_lease_of_a_dead_one(store):
 def test_a_running_claim_outlasts_its_ttl():
     store = MemoryStore()
     with freeze_time() as clock:
-        request = running(store, ttl=100, lease=30, twin="idem:twin")
+        request = running(store, ttl=100, lease=30, pointer="idem:pointer")
         for _ in range(100):
             clock.tick(10)
             request.renew()
         assert verdict(store) is Verdict.IN_PROGRESS
-        assert verdict(store, "idem:rotated", twin="idem:twin") is Verdict.TWIN
+        assert verdict(store, "idem:rotated", pointer="idem:pointer") is Verdict.IN_PROGRESS
 
 
 @pytest.mark.parametrize("successor", [False, True], ids=["forgotten", "taken over"])
 def test_a_renewal_that_finds_its_claim_lost_says_so_at_once(successor):
     store = MemoryStore()
     request = running(store)
-    store.delete("idem:a", request.slot.token)
+    store.delete("idem:a", request.token)
     if successor:
         running(store)
     request.renew()
-    assert request.witness.outcomes == ["lost"]
+    assert request.listener.outcomes == ["lost"]
     assert verdict(store) is Verdict.IN_PROGRESS
     with pytest.raises(ClaimLostError):
         request.save()
     request.answer()
-    assert request.witness.outcomes == (["lost"] if successor else ["lost", "stored"])
+    assert request.listener.outcomes == (["lost"] if successor else ["lost", "stored"])
 
 
 def test_a_renewal_that_was_delayed_cannot_undo_a_later_write():
@@ -85,12 +84,12 @@ def test_a_renewal_that_failed_is_tried_again(new_store_url, open_store, redis_s
     with Proxy(redis_server.port) as proxy:
         request = running(open_store(proxy.reroute(url)), lease=0.3)
         proxy.refuse()
-        wait_until(lambda: request.witness.failures, "a renewal to fail")
+        wait_until(lambda: request.listener.failures, "a renewal to fail")
         direct = open_store(url)
         wait_for_lapse(direct)
         proxy.accept()
         wait_until(lambda: verdict(direct) is Verdict.IN_PROGRESS, "a renewal")
-    assert request.witness.failures[0][0] == "replace"
+    assert request.listener.failures[0][0] == "replace"
 
 
 def test_a_frozen_server_does_not_hold_up_the_leases_on_another(start_server):
@@ -100,7 +99,7 @@ def test_a_frozen_server_does_not_hold_up_the_leases_on_another(start_server):
     healthy = Mock(wraps=MemoryStore())
     running(healthy, lease=0.3)
     wait_until(lambda: healthy.replace.call_count > 5, "renewals")
-    assert stuck.witness.failures == []
+    assert stuck.listener.failures == []
     server.thaw()
 
 

@@ -4,28 +4,27 @@ import os
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
+from itertools import combinations
 from types import SimpleNamespace
 
 import pytest
-from flask_idem.core.contention import contend
-from flask_idem.core.places import Answer, FixedProofs, Place
-from flask_idem.core.slot import data_of
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 
-from flask_idem.core import claim, endings, outages, pages, steps, twins
-from flask_idem.core.claim import Claim, ClaimLostError
+from flask_idem.core import claim, endings, outages, pages, pointers, steps
+from flask_idem.core.claim import Answer, Claim, ClaimLostError
 from flask_idem.core.endings import Effect, Ending, Fate, Terms
 from flask_idem.core.keeper import Keeper
 from flask_idem.core.keyspace import Keyspace
-from flask_idem.core.record import TOKEN_BYTES, Record, unpack
+from flask_idem.core.pointers import Pointer
+from flask_idem.core.record import TOKEN_BYTES, Record, data_of, unpack
 from flask_idem.core.results import Codec
 from flask_idem.core.run import Halt, Run
 from flask_idem.stores import MemoryStore, Store, StoreError
 from flask_idem.stores.base import Work
 
-from .claims import Witness
-from .model import Model, NoReply, Try
+from .claims import Listener
+from .model import Model, NoReply, Sender, Try
 
 # No run takes a lease of real time, or has a ttl of leases.
 LEASE, TTL = 1000, 1_000_000
@@ -33,11 +32,17 @@ POLICIES = {
     "default": {},
     "rerun": {"rerun": True},
     "webhook": {"rerun": True, "on_error": Fate.GIVE_BACK},
-    "resumable": {"rerun": True, "resumable": True},
+    "resumable": {"resumable": True},
     "recover": {"recover": True},
     "transaction": {"allows_steps": False},
     "transaction that holds": {"allows_steps": False, "on_rollback": Fate.HOLD},
 }
+# A history has one of these casts. Each member has a name for the key, and is verified in some way or not at all.
+CASTS = [
+    {"api key": "", "rotated api key": ""},
+    {"ann": "login", "bob": "login", "guest": ""},
+    {"ann": "login", "ann with a token": "jwt", "guest": ""},
+]
 BODIES = (b"a", b"b")
 CODEC = Codec(lambda: None, "a step")
 STEPS, HISTORIES = 4, int(os.environ.get("IDEM_TEST_HISTORIES", 1000))
@@ -108,7 +113,7 @@ class Worker:
 
     def __init__(self, run, expected):
         self.run, self.expected, self.context = run, expected, copy_context()
-        if run.recovering:
+        if run.is_recovering:
             run.run_again()
 
     def drive(self, resume, value):
@@ -145,9 +150,9 @@ class Promises:
     def __init__(self, store, monkeypatch, dice):
         self.policy, self.kinds = dice.choice(list(POLICIES)), dice.choices(STEP_KINDS, k=STEPS)
         prefix = f"idem:{os.urandom(8).hex()}"
-        # One key has a name under each of two API keys, and a twin for each body.
-        self.names = [f"{prefix}-first", f"{prefix}-rotated"]
-        self.twins = {body: f"{prefix}-twin-{body.hex()}" for body in BODIES}
+        self.senders = [Sender(f"{prefix}-{name.replace(' ', '-')}", how) for name, how in dice.choice(CASTS).items()]
+        self.names = [sender.name for sender in self.senders]
+        self.pointers = {body: f"{prefix}-pointer-{body.hex()}" for body in BODIES}
         self.store, self.network, self.model = store, Network(store, self.names), Model()
         self.keyspace = Keyspace(self.network)
         self.workers, self.chores, self.repairs = [], [], []
@@ -179,17 +184,24 @@ class Promises:
         self.check()
 
     def request(self, dice):
-        name, body = self.names[dice.random() < 0.25], BODIES[dice.random() < 0.1]
+        sender = dice.choice(self.senders) if dice.random() < 0.6 else self.senders[0]
+        body = BODIES[dice.random() < 0.1]
         caller = b"bob" if dice.random() < 0.1 else b"ann"
         policy = dice.choice(list(POLICIES)) if dice.random() < 0.3 else self.policy
-        expected, terms = Try(self.model, name, body, caller, policy), Terms(TTL, LEASE, **POLICIES[policy])
-        place, work = (
-            Place(self.keyspace, name, FixedProofs((caller,)), self.twins[body]),
-            Database(not terms.allows_steps),
+        expected = Try(self.model, sender, body, caller, policy)
+        terms = Terms(TTL, LEASE, **POLICIES[policy])
+        own = Claim(
+            self.keyspace,
+            sender.name,
+            Record("key", "POST", "/", body, (caller,), 0.0),
+            matches=lambda proofs: caller in proofs,
+            pointers=[Pointer(self.network, self.pointers[body], is_of_request=True, verifier=sender.verified_by)],
+            terms=terms,
+            listener=Listener(),
+            work=Database(not terms.allows_steps),
         )
-        claims = [Claim(place, Record("key", "POST", "/", body, (), 0.0), terms, Witness(), work)]
         try:
-            verdict, lead = contend(claims, 0)
+            verdict = own.acquire()
         except StoreError:
             with suppress(NoReply):
                 raise AssertionError(f"An error, where the model has {expected.arrive()}.") from None
@@ -197,10 +209,10 @@ class Promises:
             return
         assert verdict.name == expected.arrive()
         if verdict.name == "DONE":
-            assert lead.response() == expected.held.response
+            assert own.response() == expected.held.response
         elif verdict.name in ("RUN", "RECOVER"):
-            assert body in self.model.excused or body not in {earlier.body for earlier in self.model.kept}
-            self.workers.append(Worker(Run(claims, verdict, lead, terms, work, id), expected))
+            assert not any(self.model.repeats(expected, earlier) for earlier in self.model.kept)
+            self.workers.append(Worker(Run(own, verdict), expected))
 
     def act(self, dice):
         worker, action = dice.choice(self.workers), dice.choice(["keep", "release", "commit"])
@@ -244,14 +256,14 @@ class Promises:
             assert outcome == ("inside" if expected.begin_step(kind) else "halted")
         worker.does_nothing = dice.random() < 0.15
         if outcome == "inside" and kind == "once" and not worker.does_nothing:
-            self.model.effects[expected.body, expected.position] += 1
+            self.model.effects.append((expected, expected.position))
 
     def leave_step(self, worker, dice):
         """After an exception the view may try the step again, as in a loop, unless it may have taken effect."""
         expected = worker.expected
         kind = self.kinds[expected.position]
         if worker.does_nothing or dice.random() < 0.15:
-            worker.context.run(steps.step_of, worker.run).disclaimed = worker.does_nothing
+            worker.context.run(steps.step_of, worker.run).is_released = worker.does_nothing
             assert worker.outcome(worker.flow.throw, LookupError()) == "raised"
             expected.raised |= {expected.position}
             if kind == "transaction":
@@ -309,14 +321,16 @@ class Promises:
         self.model.lapse()
 
     def keys_expire(self, dice):
-        for name in (*self.names, *self.twins.values()):
+        for name in (*self.names, *self.pointers.values()):
             if entry := self.store.read(name):
                 self.store.delete(name, entry.value[:TOKEN_BYTES])
         self.model.expire(BODIES)
 
     def check(self):
         model = self.model
-        assert all(count == 1 or body in model.excused for (body, _), count in model.effects.items())
+        for (one, step), (other, other_step) in combinations(model.effects, 2):
+            assert not (step == other_step and model.repeats(one, other))
+        assert {body for body, name in self.pointers.items() if self.store.read(name)} == model.signs.keys()
         assert not self.chores and len(self.network.late) == len(model.late)
         for name in self.names:
             entry, held = self.store.read(name), model.held.get(name)
@@ -362,8 +376,30 @@ def test_the_model_notices_a_broken_fence(monkeypatch, operation, compared):
     assert_noticed(monkeypatch)
 
 
-def test_the_model_notices_a_missing_twin(monkeypatch):
-    monkeypatch.setattr(twins, "was_made_under", lambda *args: False)
+def test_the_model_notices_a_pointer_that_is_not_followed(monkeypatch):
+    monkeypatch.setattr(Claim, "_follow", lambda *args: None)
+    assert_noticed(monkeypatch)
+
+
+def test_the_model_notices_a_pointer_that_stays_when_its_key_is_given_back(monkeypatch):
+    delete = Network.delete
+    monkeypatch.setattr(Network, "delete", lambda self, name, token: name in self.records and delete(self, name, token))
+    assert_noticed(monkeypatch)
+
+
+@pytest.mark.parametrize("passes", [False, True], ids=["nobody", "everybody"])
+def test_the_model_notices_a_pointer_that_lets_the_wrong_callers_pass(monkeypatch, passes):
+    monkeypatch.setattr(pointers.Target, "lets_pass", lambda *args: passes)
+    assert_noticed(monkeypatch)
+
+
+def test_the_model_notices_a_broken_shared_mark(monkeypatch):
+    monkeypatch.setattr(pointers, "_SHARED", 0)
+    assert_noticed(monkeypatch)
+
+
+def test_the_model_notices_a_plain_run_that_is_resumed(monkeypatch):
+    monkeypatch.setattr(Record, "is_resumable", True)
     assert_noticed(monkeypatch)
 
 

@@ -8,15 +8,21 @@ import pytest
 
 from tests.support.gunicorn import ROOT
 
-START = """
+IMPORTS = """
 import os, signal, time
+from flask import Flask
+from flask_idem import Idempotency
 from flask_idem.core.keeper import Chore, current_keeper
+
+def make_app():
+    return Idempotency(Flask("shop"), store="memory://")
 
 def owe_a_write():
     write = Chore(lambda: print("written", flush=True), deadline=time.monotonic() + 600)
     write.not_before = write.deadline  # So that only a flush runs it.
     current_keeper().finish(write)
 """
+START = IMPORTS + "make_app()\n"
 TERMINATE = "owe_a_write(); os.kill(os.getpid(), signal.SIGTERM)\n"
 GEVENT = "from gevent import monkey; monkey.patch_all()\n"
 
@@ -54,6 +60,12 @@ def test_a_forked_child_has_no_handler():
 
 
 @pytest.mark.slow
-def test_the_package_can_be_imported_off_the_main_thread():
-    load = "print(ThreadPoolExecutor().submit(__import__, 'flask_idem').result().__name__)"
-    assert outcome(f"from concurrent.futures import ThreadPoolExecutor; {load}") == (0, ["flask_idem"])
+def test_the_handler_is_set_by_init_app_and_not_on_import():
+    is_set = "print(callable(signal.getsignal(signal.SIGTERM)))\n"
+    assert outcome(IMPORTS + is_set + "make_app()\n" + is_set) == (0, ["False", "True"])
+
+
+@pytest.mark.slow
+def test_an_app_can_be_made_off_the_main_thread():
+    make = "from concurrent.futures import ThreadPoolExecutor; ThreadPoolExecutor().submit(make_app).result()\n"
+    assert outcome(IMPORTS + make + "print(signal.getsignal(signal.SIGTERM).name)") == (0, ["SIG_DFL"])
