@@ -121,6 +121,12 @@ def test_checker_lets_an_unfinished_order_pay_too_few_but_nobody_wrongly():
     assert check([UNKNOWN], EFFECTS, {}, [], {ADA}, [FIRST._replace(cents=0)]).violations == {"mispaid": [ADA]}
 
 
+def test_checker_takes_a_withheld_response_for_a_finished_order_unless_that_is_unknown():
+    withheld = Answer(ADA, 111, 409, "response_unavailable", rotated=True)
+    assert check([withheld], EFFECTS, {}, [], payments=[FIRST]).violations == {"mispaid": [ADA]}
+    assert check([UNKNOWN, withheld], EFFECTS, {}, [], payments=[FIRST]).violations == {}
+
+
 def test_checker_counts_the_prompt_retries_that_were_answered():
     replay, late = Answer(ADA, 1, 201, receipt="a", replayed=True), Answer(BOB, 1, 409, "in_progress", prompt=True)
     answers = [Answer(ADA, 1, 0, prompt=True), replay._replace(prompt=True), late, Answer(BOB, 2, 201, receipt="b")]

@@ -65,8 +65,9 @@ def create_app(mode, url, folder, careless=False):
         return {"receipt": receipt, "by": request.headers["X-API-Key"]}, status, {"Location": f"/orders/{receipt}"}
 
     options = {"transaction": mode == "transaction", "resumable": mode == "steps"}
-    protect = idempotent(lease=LEASE, ignore_headers=["Chaos-Pause", "Chaos-Wish"], **options)
-    app.post("/orders")(place_order if mode == "off" else protect(place_order))
+    for name, caller in {"orders": {}, "scoped": {"scope": lambda: request.headers["X-API-Key"]}}.items():
+        protect = idempotent(lease=LEASE, ignore_headers=["Chaos-Pause", "Chaos-Wish"], **options, **caller)
+        app.post(f"/{name}", endpoint=name)(place_order if mode == "off" else protect(place_order))
     app.register_error_handler(PlannedFailure, _failed)
     app.register_error_handler(502, lambda error: ({"reason": "view_failed"}, 502))
     app.register_error_handler(422, lambda error: ({"reason": "view_refused"}, 422))
@@ -151,16 +152,20 @@ def _in_steps(insert_row, journal, careless):
 
 def _witnessed(store, journal):
     """Notes which process made each claim, so that an unknown key can be traced to its owner."""
-    insert_pair = type(store).insert_pair  # On the class, since an app may get a copy of its store.
 
-    def witness(self, first, second):
-        journal.write("claim", first.value[:OWNER_BYTES].hex(), os.getpid(), time.time())
-        found = insert_pair(self, first, second)
-        if found[0] and has_request_context():
-            g.owner = found[0][:OWNER_BYTES].hex()
-        return found
+    def witnessed(insert):
+        def witness(self, record, pointer):
+            journal.write("claim", record.value[:OWNER_BYTES].hex(), os.getpid(), time.time())
+            found = insert(self, record, pointer)
+            if found[0] and has_request_context():
+                g.owner = found[0][:OWNER_BYTES].hex()
+            return found
 
-    type(store).insert_pair = witness  # Every caller has an API key, so every claim comes with its twin.
+        return witness
+
+    kind = type(store)  # On the class, since an app may get a copy of its store.
+    kind.insert_pair = witnessed(kind.insert_pair)
+    kind.insert_and_read = witnessed(kind.insert_and_read)  # Under a scope function a claim only looks for a pointer.
     return store
 
 

@@ -101,7 +101,10 @@ def _mispaid(answers: list[Answer], payments: Iterable[Payment]) -> list[Order]:
     paid: dict[Order, Counter[Payment]] = defaultdict(Counter)
     for payment in payments:
         paid[payment.order][payment] += 1
-    finished = {each.order for each in answers if each.status in (201, 402) or each.reason == "response_unavailable"}
+    # A rotated API key is refused in the same words whether the order is finished or was left unknown.
+    withheld = {each.order for each in answers if each.reason == "response_unavailable"}
+    unknown = {each.order for each in answers if each.reason == "outcome_unknown"}
+    finished = {each.order for each in answers if each.status in (201, 402)} | (withheld - unknown)
     mispaid = []
     for order in sorted({*paid, *finished}):
         due = Counter(payments_due(order))

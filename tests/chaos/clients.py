@@ -17,6 +17,8 @@ from .evidence import Answer, Order, payments_due
 
 # They share key strings.
 CALLERS = ("ada", "bob", "cy", "di")
+#: These go to the route that has a scope function. It returns the API key, so theirs is never rotated.
+SCOPED = ("cy", "di")
 
 _OPEN_ORDERS = 96
 _CONNECTIONS = 24
@@ -59,7 +61,8 @@ class Clients:
     async def _place(self, number: int) -> None:
         order = Order(CALLERS[number % len(CALLERS)], f"order-{number // len(CALLERS)}")
         dice = random.Random(f"{self._seed} {number}")
-        basket = self._baskets[order] = Basket(order, mail=dice.random() < 0.5, rotated=dice.random() < 0.15)
+        rotated = order.caller not in SCOPED and dice.random() < 0.3
+        basket = self._baskets[order] = Basket(order, mail=dice.random() < 0.5, rotated=rotated)
         answers = await asyncio.gather(*(self._deliver(basket, dice) for _ in range(dice.choice((1, 1, 2, 3)))))
         # Another request under another API key would be another customer's.
         if answers[0].status == 201 and not basket.rotated and dice.random() < 0.05:
@@ -86,8 +89,9 @@ class Clients:
         body = json.dumps({"amount": amount, "for": order.caller, "mail": basket.mail, "payees": payees})
         pause = LEASE + 1 if dice.random() < 0.0003 else dice.choice((0, 0.001, 0.01))
         [wish] = dice.choices(list(WISHES), list(WISHES.values()))
+        path = "/scoped" if order.caller in SCOPED else "/orders"
         message = (
-            f"POST /orders HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\nX-API-Key: {api_key}\r\n"
+            f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\nX-API-Key: {api_key}\r\n"
             f"Idempotency-Key: {order.key}\r\nChaos-Pause: {pause}\r\nChaos-Wish: {wish}\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
         )
