@@ -84,16 +84,16 @@ class Terms(NamedTuple):
     recover: bool = False
     #: False with ``transaction=True``, which would roll a checkpoint back with everything else.
     allows_steps: bool = True
-    #: A completion may be sent without waiting for its reply, since the process will be there to read it.
+    #: The last write may be sent without waiting for its reply. A task's process may exit before that comes.
     defers: bool = True
 
 
 def fate_of(
     ending: Ending, effect: Effect, terms: Terms, *, in_doubt: bool = False, stopped_short: bool = False
 ) -> Fate:
-    """The table's cell, after three corrections to the ending.
+    """The table's cell, with three corrections.
 
-    :param in_doubt: This run took over from a killed one, or went on after a step that was cut off.
+    :param in_doubt: This run took over from a killed one, or caught a step's exception and went on.
     :param stopped_short: It ended before a step that an earlier attempt took.
     """
     if ending is Ending.DECLINED and effect is Effect.UNSEEN and in_doubt:

@@ -21,7 +21,7 @@ from .cors import READ_BY_CORS, without_cors
 from .declaring.placement import Placement
 from .forms import holds_key
 from .handlers import is_abort, refusal_statuses
-from .proofs import Proof
+from .proofs import VISITOR, Proof
 from .reads import Reads
 from .responses import Head, body_of, head_of, serialise, status_of
 from .streams import Recording
@@ -204,9 +204,10 @@ class Attempt:
         )
         return Answer(head.status_code, response, is_wanted and response is None, correctable, self.cookies)
 
-    def place_later_pointers(self) -> None:
+    def place_later_pointers(self, *, before_commit: bool = False) -> None:
         for pointer in self.later_pointers:
-            self.run.claim.insist_on(pointer)
+            if pointer.value or not before_commit:  # On SQLite a new one would wait for our own transaction.
+                self.run.claim.insist_on(pointer)
 
     def _add_later_proofs(self) -> None:
         record = self.run.claim.record
@@ -214,6 +215,8 @@ class Attempt:
         for name, caller in self.later_callers:
             later = self.proof.of(name, caller)
             later.add(read)
+            if not (caller.user or later.hashes.keys() & {"session", "cookies"}):
+                later.add([VISITOR])  # A guest whose session was emptied would otherwise look like every other.
             if name != self.proof.name:
                 proofs = record.later_proofs = dict(record.later_proofs or {})
                 proofs[name] = (*proofs.get(name, ()), later.hashes)

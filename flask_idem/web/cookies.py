@@ -10,7 +10,7 @@ import msgspec
 from flask import Response
 from werkzeug.http import parse_cookie, parse_date
 
-from ..core.claim import Claim
+from ..core.claim import Claim, Verdict
 from ..core.digests import frame
 from ..stores.base import StoreError
 from .callers.vendors import is_changing_cookie
@@ -40,14 +40,17 @@ def seal_cookies(response: Response, claim: Claim, environ: dict[str, Any]) -> b
     return claim.keyspace.cookie_cipher.seal(frame(cookies), claim.name, claim.record.fingerprint, _browser(environ))
 
 
-def cookies_for_replay(claim: Claim, environ: dict[str, Any]) -> list[str] | None:
-    """The ``Set-Cookie`` headers of the record that the claim found, if they are still there and are this browser's."""
+def cookies_for(verdict: Verdict, claim: Claim, environ: dict[str, Any]) -> list[str]:
+    """The first response's ``Set-Cookie`` headers, if they are still in the store and are for this browser."""
+    assert claim.found is not None and claim.found.cookies is not None
+    cookies: list[str] = []
     binding = claim.found_name, claim.record.fingerprint, _browser(environ)
     with suppress(StoreError):
-        sealed = claim.found and claim.found.cookies and claim.read_side_value(claim.found.cookies)
+        sealed = claim.read_side_value(claim.found.cookies)
         if sealed and (data := claim.keyspace.cookie_cipher.unseal(sealed, *binding)):
-            return msgspec.msgpack.decode(data, type=list[str])
-    return None
+            cookies = msgspec.msgpack.decode(data)
+    # A refusal repeats only those that delete. A second click on "Log out" must not leave "remember me" in place.
+    return [header for header in cookies if verdict is Verdict.DONE or not _name_and_value(header)[1]]
 
 
 def _browser(environ: dict[str, Any]) -> tuple[object, ...]:

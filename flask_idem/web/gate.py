@@ -1,8 +1,14 @@
 """One covered request, from top to bottom: run the view, replay its answer, or refuse.
 
-Read :meth:`Gate._decide` first. The view runs only once its claim is won, and the store lets one request win, so
-duplicates never run side by side. What becomes of the key afterwards is in ``core/endings.py``. A stored response goes
-out only where the name, the fingerprint and the proof all match.
+``hooks.py`` makes a gate for each covered request, and a wrapper around the view calls :meth:`Gate.open`. Start-up has
+put that wrapper there, or failed. Read :meth:`Gate._decide` first.
+
+The view runs only once its claim is won, and the store lets one request win. The claim's name has the caller in it, so
+the claim also takes a pointer whose name has not. That stops a retry which looks like another caller's, unless both
+callers are verified. What becomes of the key afterwards is in ``core/endings.py``.
+
+A stored response goes out only where three things match: the name, the fingerprint, and the proof. The proof has what
+the caller showed of itself, such as a token, and whatever else the app looked up.
 """
 
 from __future__ import annotations
@@ -27,8 +33,9 @@ from ..stores.work import watch_work
 from . import answers
 from .attempt import Attempt
 from .caller import Caller, scoped_caller
+from .callers.evidence import steady_entries
 from .callers.guessing import guess_caller
-from .cookies import cookies_for_replay
+from .cookies import cookies_for
 from .declaring.coverage import Route
 from .proofs import Proof
 from .reads import ENTRY, Reads, watch_headers, watch_request
@@ -50,6 +57,8 @@ class Gate:
     answer: Response | None = None
     may_run = False
     is_replay = False
+    #: The request has been answered.
+    is_over = False
     #: The first response's cookies, which the replay repeats.
     replayed_cookies: list[str] | None = None
     reads: Reads | None = None
@@ -65,8 +74,8 @@ class Gate:
         self.request = request
         #: The server's own environ, in which we can look without it counting as the app's reading.
         self.environ: dict[str, Any] = request.environ
-        #: The gate is still to come, so nothing that the app does now is protected.
-        self.is_ahead = plan.is_enforced
+        #: The app's hooks and outer decorators are running. They come before the claim, so nothing protects them.
+        self.is_unopened = plan.is_enforced
         self.reporter = Reporter(runtime.app, route.endpoint, route.method, plan.is_enforced)
         self.body = Body(request, plan.policy.max_request_bytes, runtime.app.config["MAX_CONTENT_LENGTH"])
         self.session = SentSession()
@@ -82,9 +91,9 @@ class Gate:
     def open(self) -> bool:
         """Whether the view may run. If not, the answer is ready."""
         if not self.may_run and self.answer is None:
-            if not hasattr(self, "request"):
+            if self.is_over:
                 raise ConfigurationError("A decorator called this view after its request. Put @idempotent above it.")
-            self.is_ahead = False
+            self.is_unopened = False
             if self.plan.local_only and not is_local(self.request):
                 raise ConfigurationError(UNSET_STORE)
             try:
@@ -114,20 +123,19 @@ class Gate:
 
         # The store says whether this request is the first.
         if policy.transaction:
+            # The claim then commits together with the view's own writes.
             self.work.join(self.plan.naming.keyspace.store, self.plan.on_obstacle)
         wait = wait_for(policy, source)
         outcome = self.plan.win(self._make_claim, wait, self.reporter)
-        while outcome and outcome[0] is Verdict.REUSED and self._is_no_reuse(outcome[1].found, source, size):
+        while outcome and outcome[0] is Verdict.REUSED and self._prepare_another_try(outcome[1].found, source, size):
             outcome = self.plan.win(self._make_claim, wait, self.reporter)
         if outcome is None:  # The store is down, and the app has chosen fail_open.
             return None
         verdict, claim = outcome
         proof = self.proofs[claim]
 
-        # A second click on "Log out" may be logged in again by a cookie that the first response was to delete.
-        is_own = verdict is Verdict.DONE or (verdict is Verdict.UNPROVEN and proof.caller.user)
-        if is_own and claim.found and claim.found.cookies and self.plan.is_enforced:
-            self.replayed_cookies = cookies_for_replay(claim, self.environ)
+        if claim.found and claim.found.cookies and self.plan.is_enforced:
+            self.replayed_cookies = cookies_for(verdict, claim, self.environ)
         if verdict is Verdict.DONE:
             return self._replay(claim)
         if verdict not in WINS:
@@ -142,7 +150,7 @@ class Gate:
         return self._recover(attempt) if verdict is Verdict.RECOVER else None
 
     def _make_claim(self, naming: Naming) -> Claim:
-        """A claim on this caller's name for the key, with a pointer under a name that leaves the caller out."""
+        """A claim, not yet won. Under ``previous=`` the plan asks for a second one, with the old settings."""
         keyspace = naming.keyspace
         caller = self.identify(naming)
         parts = self.parts_of_name(naming)
@@ -157,8 +165,9 @@ class Gate:
         )
         pointers = []
         if "caller" in naming.scope_by:
+            # The first part is what version 0.2.0 called this pointer. Its workers look for the same name.
             record.pointer = keyspace.side_name("twin", *parts, self.fingerprint)
-            pointers.append(Pointer(keyspace.store, record.pointer, True, caller.verifier, naming.scope is not None))
+            pointers.append(self._pointer_at(record.pointer, naming, caller))
         claim = Claim(
             keyspace,
             name,
@@ -171,6 +180,19 @@ class Gate:
         )
         self.proofs[claim] = proof
         return claim
+
+    def _pointer_at(self, name: str, naming: Naming, caller: Caller) -> Pointer:
+        pointer = Pointer(naming.keyspace.store, name, is_of_request=True, verifier=caller.verifier)
+        if naming.scope is None:
+            return pointer
+        session = self.session
+        if session.live.modified and not session.entries and steady_entries(texts_of(session.entries_now())):
+            pointer.verifier = ""  # A hook may have just made this caller up, and will make up another for the retry.
+        elif self.plan.previous is None and (session.in_cookie or not self.plan.policy.transaction):
+            # A scope function knows its caller, so the pointer can wait until a response changes that caller. It
+            # can't where old workers rely on it, or where a login is saved before its transaction commits.
+            pointer.only_looks = True
+        return pointer
 
     def identify(self, naming: Naming, new_cookies: dict[str, str] | None = None) -> Caller:
         """Who is calling. With ``new_cookies``, who that will be once the response has arrived."""
@@ -208,8 +230,8 @@ class Gate:
             self.reporter.rejected(refusal.reason)
             if is_browser(self.environ):  # A visitor's page leaves the cause out, so the log must have it.
                 self.reporter.warn(f"was refused: {refusal.reason}. {refusal.description}")
-        elif self.attempt is None and not self.session.in_cookie:
-            self.session.live.modified = False  # The first request may have saved a newer session meanwhile.
+        elif self.attempt is None and self.session.may_be_stale:
+            self.session.live.modified = False  # It is then saved only if the app's handler of refusals changes it.
         self.answer = answers.render(self.runtime.app, self.request, refusal)
 
     # Side roads
@@ -239,8 +261,8 @@ class Gate:
         now = texts_of(self.session.entries_now()) if sent and self.session.live.modified else {}
         return self._read_before - {ENTRY + name for name, text in now.items() if sent.get(name, text) != text}
 
-    def _is_no_reuse(self, found: Record | None, source: KeySource, size: int) -> bool:
-        """Whether to try again, though the key has another request's record."""
+    def _prepare_another_try(self, found: Record | None, source: KeySource, size: int) -> bool:
+        """The key has another request's record. Returns whether this request may still be a rightful one."""
         assert found is not None
         if found.correctable and source.kind == "form" and self._correction < _MAX_CORRECTIONS:
             self._correction += 1  # That form was sent back with its errors, so this one goes under the next name.
@@ -252,6 +274,7 @@ class Gate:
         return True
 
     def _fingerprint_in_format_1(self, size: int) -> bytes:
+        """Version 0.1.0 parsed some bodies that are now compared as bytes."""
         return take_fingerprint(self.plan.policy.fingerprint, self.request, self.path, self.body, size, format_1=True)
 
     def _recover(self, attempt: Attempt) -> Response | None:

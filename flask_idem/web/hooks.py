@@ -58,7 +58,7 @@ def _full_dispatch(runtime: Runtime, with_hooks: Callable[..., Any], *args: Any)
     try:
         return with_hooks(*args)
     finally:
-        gate.is_ahead = False
+        gate.is_unopened = False
         if gate.reads is not None:
             hand_back(request, gate.reads, gate.environ, is_streaming=bool(gate.attempt and gate.attempt.recording))
 
@@ -92,7 +92,7 @@ def _dispatch(runtime: Runtime, run_view: Callable[..., Any], is_flasks_own: boo
         if not (isinstance(error, Answered) or refusal_in(error)):
             raise
     finally:
-        gate.is_ahead = False
+        gate.is_unopened = False
         gate.work.leave()
         if gate.attempt is not None and gate.plan.policy.resumable and gate.session.live.modified:
             later = later_caller(gate, gate.attempt.proof, {})
@@ -125,7 +125,7 @@ def _process(after_hooks: Callable[..., Response], *args: Any) -> Response:
         return after_hooks(*args)
     attempt = gate.attempt
     session = gate.session
-    gate.is_ahead = False
+    gate.is_unopened = False
     session.live.__class__ = session.own_class  # Its interface may pickle the object itself.
     if attempt is not None and attempt.head is None:
         if attempt.error is not None and gate.answer is None:
@@ -174,12 +174,16 @@ def _may_save(gate: Gate, response: Response) -> bool:
     attempt = gate.attempt
     session = gate.session
     if attempt is None:
-        # A duplicate's copy of a server-side session may be older than what the first request has saved since.
-        is_stale = gate.answer is not None and not session.in_cookie and (gate.is_replay or not session.live.modified)
+        is_stale = (
+            gate.answer is not None
+            and gate.reporter.id
+            and session.may_be_stale
+            and (gate.is_replay or not session.live.modified)
+        )
         return not (is_stale or gate.replayed_cookies)
     if attempt.has_changed_caller and _has_failed(attempt, response):
         return False
     if session.live.modified and not session.in_cookie:  # A duplicate sees a login as soon as it is saved.
         follow_caller(gate, attempt, {})
-        attempt.place_later_pointers()
+        attempt.place_later_pointers(before_commit=gate.plan.policy.transaction)
     return True

@@ -64,6 +64,7 @@ def wrap_wsgi(app: Callable[..., Iterable[bytes]], runtime: Runtime) -> Callable
 
 def _finish(gate: Gate) -> None:
     """Flask has returned or raised. Raises ``StoreError`` if the view's transaction did not commit."""
+    gate.is_over = True
     del gate.request  # The request holds its gate. In a cycle, its body would stay in memory until a collection.
     try:
         if gate.attempt is not None:

@@ -16,6 +16,9 @@ from .callers import evidence, older
 from .callers.guessing import BROWSER
 from .callers.vendors import CHANGING_HEADERS
 from .reads import ALL, ALL_HEADERS, COOKIE, ENTRY
+from .request.addresses import client_address
+
+VISITOR = "visitor"
 
 _HEADERS = ("HTTP_", "SSL_CLIENT_")
 _VARIABLE = "environ:"
@@ -75,6 +78,8 @@ class Proof:
             return self.environ.get(label)
         if label.startswith(_VARIABLE):
             return evidence.id_in(self.environ.get(label.removeprefix(_VARIABLE)))
+        if label == VISITOR:
+            return client_address(self.environ), self.environ.get("HTTP_USER_AGENT")
         return self._header_names() if label == "headers" else self.caller.readable.get(label)
 
     def _header_names(self) -> list[str]:

@@ -117,6 +117,10 @@ class _NamedHeaders(EnvironHeaders):
         self._values = dict(self.items(lower))
         return iter(self._values)
 
+    def getlist(self, key: str, type: Any = None) -> list[Any]:
+        self.get(key)  # Werkzeug goes through all headers for this one.
+        return super().getlist(key, type)
+
     def __getitem__(self, name: str) -> str:  # type: ignore[override]
         is_copying = any(name is listed for listed in self._values)
         return self._values[name] if is_copying else super().__getitem__(name)

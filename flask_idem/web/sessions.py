@@ -25,6 +25,11 @@ class SentSession:
         #: Each entry as text, which the view can't change in place.
         self.texts = texts_of(self.entries) if self.entries else {}
 
+    @property
+    def may_be_stale(self) -> bool:
+        """A duplicate must not save this. The first request may have changed it on the server, or have started one."""
+        return not (self.in_cookie and self.entries)
+
     def entries_now(self) -> dict[str, Any]:
         """As the hooks and the view have left them. This does not count as the app reading them."""
         noting_class = type(self.live)

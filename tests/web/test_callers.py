@@ -238,13 +238,13 @@ def test_a_guest_id_that_a_hook_makes_up(app, client, cover):
     assert [fate(send(sender)) for sender in (client, client, app.test_client())] == [201, "replayed", "replayed"]
 
 
-def test_a_guest_who_got_another_id_with_a_refusal_does_not_run_again(app, client, cover, runs):
+def test_a_refusal_does_not_hand_a_guest_another_id(app, client, cover, runs):
     app.before_request(lambda: session.setdefault("user_id", str(uuid4())) and None)
     cover(lambda: runs() and iter("ab"))
     lost = send(app.test_client(), buffered=False)
     assert fate(send(client)) == "in_progress"
     lost.close()
-    assert (fate(send(client)), runs.count) == (REFUSED, 1)
+    assert (fate(send(client)), runs.count) == ("replayed", 1)
 
 
 @pytest.mark.parametrize("ending", ["stream", "raise", "5xx"])

@@ -293,7 +293,7 @@ def test_the_session_is_of_its_own_class_again_when_it_is_saved(shop):
     app.session_interface.save_session = lambda app, session, response: saved.append(type(session))
     app.before_request(lambda: abort(401) if request.headers.get("Idempotency-Key") == "banned" else None)
     fates = [fate(send(app.client, key=key)) for key in ("k", "k", None, "banned")]
-    assert (fates, saved) == ([200, "replayed", "key_missing", 401], [SecureCookieSession] * 4)
+    assert (fates, saved) == ([200, "replayed", "key_missing", 401], [SecureCookieSession] * 3)  # Not a replay's.
 
 
 @pytest.mark.parametrize(("entry", "scope"), [("order", lambda: g.who), ("who", lambda: session.get("who", "guest"))])

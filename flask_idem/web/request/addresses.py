@@ -10,6 +10,7 @@ from flask import Request
 from .fingerprint import host_name
 
 _MAX_HOPS = 20
+_FROM_A_CDN = ("HTTP_CF_CONNECTING_IP", "HTTP_TRUE_CLIENT_IP", "HTTP_FASTLY_CLIENT_IP")
 _FORWARDING = ("HTTP_X_FORWARDED", "HTTP_FORWARDED", "HTTP_X_REAL_IP", "HTTP_VIA", "HTTP_CF_CONNECTING_IP")
 
 
@@ -20,10 +21,14 @@ def client_address(environ: dict[str, Any]) -> object:
     it can't take its own address out of the chain, so the number of public addresses counts too.
     """
     forwarded = environ.get("HTTP_X_FORWARDED_FOR") or environ.get("HTTP_X_REAL_IP") or environ.get("HTTP_FORWARDED")
-    if not forwarded:
+    # A proxy behind a CDN may put the edge in the place of the whole chain. The CDN's own header still has the visitor.
+    visitor = next((environ[name] for name in _FROM_A_CDN if name in environ), "")
+    if not (forwarded or visitor):
         return environ.get("REMOTE_ADDR")
-    texts = [*forwarded.rsplit(",", _MAX_HOPS), environ.get("REMOTE_ADDR") or ""]
+    texts = [*(forwarded or "").rsplit(",", _MAX_HOPS), environ.get("REMOTE_ADDR") or ""]
     hops = [hop for hop in map(_hop_in, texts) if hop]
+    if (first := _hop_in(visitor)) and first not in hops:
+        hops.insert(0, first)
     public = [hop for hop in hops if hop.is_global]
     start = hops[: hops.index(public[0]) + 1] if public else hops[:1]
     return " ".join(map(str, start)) + "," * (len(public) - 1)
