@@ -7,11 +7,12 @@ import time
 from pathlib import Path
 from uuid import uuid4
 
-from flask import Flask, abort, request
+from flask import Flask, abort, request, session
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
 import flask_idem
 from flask_idem import Idempotency, current_claim, idempotent
+from tests.support.gunicorn import ROOT
 from tests.support.processes import wait_until
 
 CHANGES = ("store", "prefix", "namespace", "scope", "scope_by")
@@ -59,7 +60,7 @@ def of_a_release(url, folder):
         app.config["SQLALCHEMY_DATABASE_URI"] = url
         url, routes["transaction"] = SQLAlchemyStore(SQLAlchemy(app)), {"transaction": True}
     Idempotency(app, store=url)
-    release = "new" if hasattr(flask_idem, "step") else "old"
+    release = "new" if Path(flask_idem.__file__).is_relative_to(ROOT) else "old"
     for name, options in routes.items():
         app.add_url_rule(f"/{name}", name, idempotent(**options)(_view(folder, release)), methods=["POST"])
 
@@ -69,6 +70,17 @@ def of_a_release(url, folder):
 
     flask_login.LoginManager(app).user_loader(User)
     app.post("/login/<name>")(lambda name: {"in": flask_login.login_user(User(name))})
+
+    @app.post("/sign-up/<login>")
+    @idempotent
+    def sign_up(login):
+        run, status = _view(folder, release)()
+        if login == "flask-login":
+            flask_login.login_user(User(run["id"]))
+        else:
+            session["user_id"] = run["id"]
+        return run, status
+
     return app
 
 

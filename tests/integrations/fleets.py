@@ -1,6 +1,7 @@
 """A client of workers that differ."""
 
 import http.client
+import itertools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -23,18 +24,32 @@ def new_key(start="key"):
     return f"{start}-{uuid4().hex[:8]}"
 
 
-def post(server, path, key, headers=ALICE):
+def exchange(server, path, key, headers):
+    """The reply, and the headers that would send its cookies back."""
     with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=90)) as connection:
         connection.request(
             "POST", path, '{"tea": 1}', {"Idempotency-Key": key, "Content-Type": "application/json", **headers}
         )
         response = connection.getresponse()
-        return Reply(response.status, json.load(response), response.getheader("Idempotent-Replayed") == "true")
+        reply = Reply(response.status, json.load(response), response.getheader("Idempotent-Replayed") == "true")
+    cookies = [cookie.partition(";")[0] for cookie in response.headers.get_all("Set-Cookie", [])]
+    return reply, {"Cookie": "; ".join(cookies)} if cookies else {}
 
 
-def final_reply(*request):
+def post(server, path, key, headers=ALICE):
+    return exchange(server, path, key, headers)[0]
+
+
+def final_reply(server, *request):
+    return final_reply_of_any([server], *request)
+
+
+def final_reply_of_any(servers, *request):
+    """Each try goes to the next server, as behind a load balancer."""
+    turns = itertools.cycle(servers)
+
     def try_once():
-        reply = post(*request)
+        reply = post(next(turns), *request)
         return reply.body.get("reason") not in ("in_progress", "store_unavailable") and reply
 
     return wait_until(try_once, "a final answer")
@@ -44,15 +59,19 @@ def runs_of(folder, key):
     return [run for run in runs(folder) if run["key"] == key]
 
 
-def race(servers, path, keys):
-    """Sends each key to each server twice, all at once, and gives each key's replies."""
+def race(servers, path, keys, *, balanced=False):
+    """Sends each key to each server twice, all at once, and gives each key's replies.
+
+    If ``balanced``, a client that is told to try again goes to another server.
+    """
     together = threading.Barrier(2 * len(servers))
 
     def send_all(server):
+        others = [other for other in servers if balanced and other is not server]
         replies = []
         for key in keys:
             together.wait(90)
-            replies.append(final_reply(server, path, key))
+            replies.append(final_reply_of_any([server, *others], path, key))
         return replies
 
     with ThreadPoolExecutor(together.parties) as pool:

@@ -10,6 +10,7 @@ from flask_idem.stores import MemoryStore
 from .apps import REPLAYED, make_app, post
 from .fleet_apps import CHANGES
 from .fleets import final_reply, new_key, race, runs_of, workers
+from .fleets import post as post_to
 
 
 def order(store, path="/orders", endpoint="create", base_url="http://shop.example", **options):
@@ -25,7 +26,7 @@ def order(store, path="/orders", endpoint="create", base_url="http://shop.exampl
         ({}, {"prefix": "other"}, "ran"),
         ({}, {"namespace": 2}, "ran"),
         ({}, {"scope_by": ["caller"]}, "ran"),
-        ({}, {"scope": lambda: "alice"}, "ran"),
+        ({}, {"scope": lambda: "alice"}, "response_unavailable"),
         ({}, {"key": "Ref"}, "ran"),
         ({}, {"path": "/purchases"}, "ran"),
         ({}, {"base_url": "http://shop.example/v1"}, "ran"),
@@ -52,7 +53,7 @@ def fleet(redis_server, tmp_path_factory):
 
 
 def assert_that_each_runs_once(fleet, servers, path, keys):
-    for key, replies in race(servers, path, keys).items():
+    for key, replies in race(servers, path, keys, balanced=True).items():
         [run] = runs_of(fleet.folder, key)
         assert [reply.body for reply in replies] == [run] * len(replies)
 
@@ -74,7 +75,20 @@ def test_a_rolling_deploy_with_previous_runs_nothing_twice(fleet, setting):
 
 
 @pytest.mark.parametrize("setting", CHANGES)
+def test_a_worker_with_the_old_settings_sends_a_newer_key_on_to_another_worker(fleet, setting):
+    path = f"/{setting}/orders"
+    key = new_key()
+    first = final_reply(fleet.during, path, key)
+    assert final_reply(fleet.during, path, key) == (201, first.body, True)
+    refusal = post_to(fleet.before, path, key)
+    assert (refusal.status, refusal.body["reason"]) == (409, "in_progress")
+    assert runs_of(fleet.folder, key) == [first.body]
+
+
+@pytest.mark.parametrize("setting", CHANGES)
 def test_the_same_deploy_without_previous_runs_twice(fleet, setting):
     key = new_key()
-    race([fleet.before, fleet.after], f"/{setting}/orders", [key])
-    assert sorted(run["worker"] for run in runs_of(fleet.folder, key)) == ["after", "before"]
+    # The newer worker goes first. The other way round, a new scope function finds the request's pointer and refuses.
+    for server in (fleet.after, fleet.before):
+        final_reply(server, f"/{setting}/orders", key)
+    assert [run["worker"] for run in runs_of(fleet.folder, key)] == ["after", "before"]

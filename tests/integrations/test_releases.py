@@ -14,7 +14,7 @@ import pytest
 from tests.support.gunicorn import ROOT
 from tests.support.processes import wait_until
 
-from .fleets import final_reply, new_key, post, race, runs_of, workers
+from .fleets import exchange, final_reply, new_key, post, race, runs_of, workers
 
 RELEASES = {"0.1.0": "5794615", "0.2.0": "b753a5c"}
 SERVERS = {"redis": "redis", "memcached": "memcached", "postgresql": "postgres", "mariadb": "mariadb"}
@@ -30,13 +30,14 @@ def code_of(release, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def old_code(tmp_path_factory):
-    return code_of("0.1.0", tmp_path_factory)
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request):
+    return request.param
 
 
 @pytest.fixture(scope="module", params=["sqlite", *SERVERS])
-def fleet(request, old_code, tmp_path_factory):
+def fleet(request, release, tmp_path_factory):
+    old_code = code_of(release, tmp_path_factory)
     folder = tmp_path_factory.mktemp("fleet")
     (folder / "runs").touch()
     with ExitStack() as stack:
@@ -50,7 +51,7 @@ def fleet(request, old_code, tmp_path_factory):
         assert final_reply(old, "/orders", new_key()).body["worker"] == "old"  # It has made the table.
         new = stack.enter_context(workers("of_a_release", url, folder))
         assert final_reply(new, "/orders", new_key()).body["worker"] == "new"
-        yield SimpleNamespace(old=old, new=new, folder=folder, paths=paths)
+        yield SimpleNamespace(old=old, new=new, folder=folder, paths=paths, reads_new=release != "0.1.0")
 
 
 def refusal(reply):
@@ -93,12 +94,61 @@ def test_what_the_old_release_stored_for_a_guest_is_replayed(fleet):
     assert final_reply(fleet.new, "/orders", key, {}) == (201, first.body, True)
 
 
-def test_the_old_release_refuses_what_the_new_one_stored(fleet):
-    for path, kind, headers in [*callers(fleet, "ann"), ("/orders", "short", {})]:
+def test_what_today_stores_is_replayed_by_the_second_release_and_refused_by_the_first(fleet):
+    for path, kind, headers in [*callers(fleet, "ann"), ("/orders", "short", {}), ("/orders", "uuid", {})]:
         key = str(uuid4()) if kind == "uuid" else new_key()
         first = final_reply(fleet.new, path, key, headers)
-        assert refusal(final_reply(fleet.old, path, key, headers)) == UNREADABLE, headers
+        retry = final_reply(fleet.old, path, key, headers)
+        if fleet.reads_new:
+            assert retry == (201, first.body, True), headers
+        else:
+            assert refusal(retry) == UNREADABLE, headers
         assert runs_of(fleet.folder, key) == [first.body]
+
+
+def test_what_today_stores_is_not_replayed_to_another_caller(fleet):
+    for (path, kind, ann), (*_, bob) in zip(callers(fleet, "ann"), callers(fleet, "bob"), strict=True):
+        key = str(uuid4()) if kind == "uuid" else new_key()
+        first = final_reply(fleet.new, path, key, ann)
+        assert final_reply(fleet.old, path, key, bob).body != first.body, bob
+
+
+def skip_without_pointers(fleet):
+    if not fleet.reads_new:
+        pytest.skip("Version 0.1.0 neither writes nor reads a pointer. A rotated API key runs twice there by itself.")
+
+
+DIRECTIONS = pytest.mark.parametrize(("first_by", "retry_by"), [("old", "new"), ("new", "old")])
+
+
+@DIRECTIONS
+@pytest.mark.parametrize("login", ["flask-login", "session"])
+@pytest.mark.parametrize("kind", ["short", "uuid"])
+@pytest.mark.parametrize("has_cookie", [False, True], ids=["response lost", "with the new cookie"])
+def test_a_sign_up_that_logs_its_caller_in_runs_once(fleet, first_by, retry_by, login, kind, has_cookie):
+    path = f"/sign-up/{login}"
+    key = str(uuid4()) if kind == "uuid" else new_key()
+    first, cookie = exchange(getattr(fleet, first_by), path, key, {})
+    assert first.status == 201 and cookie
+    retry = final_reply(getattr(fleet, retry_by), path, key, cookie if has_cookie else {})
+    assert runs_of(fleet.folder, key) == [first.body]
+    # The cookie leads to a pointer, and version 0.2.0 finds no record there that it could read.
+    if retry_by == "new" or (fleet.reads_new and not has_cookie):
+        assert retry == (201, first.body, True)
+    else:
+        assert refusal(retry) == UNREADABLE
+
+
+@DIRECTIONS
+@pytest.mark.parametrize("kind", ["short", "uuid"])
+def test_a_retry_under_a_rotated_api_key_is_refused(fleet, first_by, retry_by, kind):
+    skip_without_pointers(fleet)
+    for path in fleet.paths:
+        key = str(uuid4()) if kind == "uuid" else new_key()
+        first = final_reply(getattr(fleet, first_by), path, key, {"X-API-Key": "expiring"})
+        retry = final_reply(getattr(fleet, retry_by), path, key, {"X-API-Key": "fresh"})
+        assert runs_of(fleet.folder, key) == [first.body]
+        assert refusal(retry) == UNREADABLE
 
 
 @contextmanager
@@ -124,9 +174,17 @@ def test_each_release_keeps_out_while_the_other_runs(fleet):
         key = new_key()
         with running(fleet.new, path, key, fleet.folder) as first:
             # Only a lock can speak for a claim that is not committed.
-            assert refusal(post(fleet.old, path, key)) == (
-                (409, "in_progress") if path == "/transaction" else UNREADABLE
-            )
+            is_understood = fleet.reads_new or path == "/transaction"
+            assert refusal(post(fleet.old, path, key)) == ((409, "in_progress") if is_understood else UNREADABLE)
+        assert runs_of(fleet.folder, key) == [first.result().body]
+
+
+def test_a_rotated_api_key_is_told_to_wait_while_the_second_release_runs(fleet):
+    skip_without_pointers(fleet)
+    for path in fleet.paths:
+        key = new_key()
+        with running(fleet.old, path, key, fleet.folder) as first:
+            assert refusal(post(fleet.new, path, key, {"X-API-Key": "fresh"})) == (409, "in_progress")
         assert runs_of(fleet.folder, key) == [first.result().body]
 
 
@@ -135,7 +193,8 @@ def test_a_race_between_the_releases_runs_once(fleet):
         for key, replies in race([fleet.old, fleet.new], path, [new_key() for _ in range(15)]).items():
             [run] = runs_of(fleet.folder, key)
             assert all(reply.body == run for reply in replies[1::2])
-            assert all(reply.body == run or refusal(reply) == UNREADABLE for reply in replies[::2])
+            for reply in replies[::2]:
+                assert reply.body == run or (refusal(reply) == UNREADABLE and not fleet.reads_new)
 
 
 def killed(server, path):
@@ -146,13 +205,20 @@ def killed(server, path):
 
 
 def test_a_key_whose_worker_was_killed_stays_unknown_or_is_taken_over_as_the_app_says(fleet):
-    refused = killed(fleet.new, "/rerun")
+    new_held, new_rerun = (killed(fleet.new, path) for path in ("/hold", "/rerun"))
     held, rerun, recovered = (killed(fleet.old, path) for path in ("/hold", "/rerun", "/recover"))
     assert refusal(final_reply(fleet.new, "/hold", held)) == (409, "outcome_unknown")
     for path, key in ("/rerun", rerun), ("/recover", recovered):
         assert final_reply(fleet.new, path, key).body["derived"] == runs_of(fleet.folder, key)[0]["derived"]
-    assert refusal(final_reply(fleet.old, "/rerun", refused)) == UNREADABLE
-    assert [len(runs_of(fleet.folder, key)) for key in (held, rerun, recovered, refused)] == [1, 2, 1, 1]
+    assert [len(runs_of(fleet.folder, key)) for key in (held, rerun, recovered)] == [1, 2, 1]
+
+    on_hold, on_rerun = final_reply(fleet.old, "/hold", new_held), final_reply(fleet.old, "/rerun", new_rerun)
+    if fleet.reads_new:
+        assert refusal(on_hold) == (409, "outcome_unknown")
+        assert on_rerun.body["derived"] == runs_of(fleet.folder, new_rerun)[0]["derived"]
+    else:
+        assert refusal(on_hold) == refusal(on_rerun) == UNREADABLE
+    assert [len(runs_of(fleet.folder, key)) for key in (new_held, new_rerun)] == [1, 2 if fleet.reads_new else 1]
 
 
 @pytest.fixture(params=["sqlite", *SERVERS])
@@ -197,9 +263,9 @@ def test_steps_that_the_second_release_left_half_done_are_finished_with_the_same
             assert len(runs_of(tmp_path, key)) == 5
 
 
-@pytest.mark.parametrize(("release", "paths"), [("0.1.0", ["/view"]), ("0.2.0", ["/view", "/function"])], ids=RELEASES)
-def test_a_plain_run_that_was_killed_is_not_run_again_once_it_has_steps(deploy, tmp_path, release, paths):
-    with deploy("plain", release) as old:
+@pytest.mark.parametrize(("earlier", "paths"), [("0.1.0", ["/view"]), ("0.2.0", ["/view", "/function"])], ids=RELEASES)
+def test_a_plain_run_that_was_killed_is_not_run_again_once_it_has_steps(deploy, tmp_path, earlier, paths):
+    with deploy("plain", earlier) as old:
         keys = {path: killed(old, path) for path in paths}
     with deploy("steps") as new:
         for path, key in keys.items():
