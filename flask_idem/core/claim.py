@@ -166,6 +166,7 @@ class Claim:
             if refusal := self._point(pointer, rival):
                 self._withdraw()
                 return refusal
+        self.call("insert", self.work.begin)
         self._won_at = self._prolonged_at = time.monotonic()
         self.renew_at = self._won_at + self.terms.lease / 3
         self._matches = bool  # A write that is repeated later must not keep the whole request in memory.
@@ -344,7 +345,7 @@ class Claim:
         # A request's pointer to a record of another request is left over from a reused key.
         if verdict and not (verdict is Verdict.REUSED and pointer.is_of_request):
             return verdict
-        if other.is_shared and not own.verifier:
+        if other.is_shared:
             return Verdict.ELSEWHERE
         return own._replace(is_shared=other.is_shared)
 

@@ -101,7 +101,6 @@ class Run(Releasable):
             RESUMABLE.add(self)
         if not claim.keyspace.store.expires_records:
             claim.keyspace.sweeper.nudge()
-        self.work.begin()
 
     def call_again(self) -> None:
         """A second call would take the first one's steps again, in new places. So it is left to the client's retry."""

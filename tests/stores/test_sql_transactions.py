@@ -190,7 +190,7 @@ def test_under_repeatable_read_the_loser_of_a_race_gets_the_replay(open_shop, ur
     assert (fate(send(loser.client)), races, loser.saved()) == ("replayed", [], [0])
 
 
-@pytest.mark.parametrize(("url", "added"), [("psycopg", 4), ("pymysql", 6)], indirect=["url"])
+@pytest.mark.parametrize(("url", "added"), [("psycopg", 6), ("pymysql", 10)], indirect=["url"])
 def test_the_round_trips_that_it_adds(open_shop, url, added):
     with Proxy(sa.make_url(url).port) as proxy:
         shop, numbers, trips = open_shop(proxy.reroute(url)), iter(range(100)), {}

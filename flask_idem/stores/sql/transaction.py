@@ -103,7 +103,13 @@ class Transaction(Store):
 
     def begin(self) -> None:
         if self.connection is not None and self.joined is None:
-            self.joined = Joined(self._session, self.connection, self._was_idle, self._watch, self._on_foreign)
+            try:
+                self.joined = Joined(self._session, self.connection, self._was_idle, self._watch, self._on_foreign)
+            except BaseException as error:
+                self.connection = None
+                self._tokens, self._waiting, self._locks = {}, {}, []
+                self._session.invalidate()
+                raise StoreError("The claim's connection was lost.") from error
 
     def commit(self) -> None:
         joined = self.joined
