@@ -31,7 +31,7 @@ _WEBHOOK: ViewOptions = {
     "store_statuses": range(200, 300),
     "on_error": "release",
     "on_crash": "rerun",
-    "ttl": timedelta(days=7),
+    "ttl": timedelta(days=35),  # Stripe can resend an event for 30 days.
 }
 
 
@@ -70,7 +70,7 @@ def webhook(target: Any = None, /, **options: Unpack[ViewOptions]) -> Any:
         @webhook(key=from_json("id"))
         def receive(): ...
 
-    The key is the ``Webhook-Id`` header, and is kept for seven days. A duplicate gets 200 once a delivery has been
+    The key is the ``Webhook-Id`` header, and is kept for 35 days. A duplicate gets 200 once a delivery has been
     answered with success. After a failure or a kill, the next delivery runs.
 
     :param options: Any of :doc:`options`, in place of those.
