@@ -56,6 +56,8 @@ class Verdict(enum.Enum):
     #: The same request was made under another name.
     ELSEWHERE = enum.auto()
     UNREADABLE = enum.auto()
+    #: For a claim that only looks: there is no record.
+    ABSENT = enum.auto()
 
 
 WINS = (Verdict.RUN, Verdict.RECOVER)
@@ -94,6 +96,8 @@ class Claim:
     history: list[Step] | None = None
     #: The token that we believe is in the store.
     token = b""
+    #: It says what the store has, and takes nothing.
+    only_looks = False
     is_lost = False
     has_ended = False
     renew_at = math.inf
@@ -136,6 +140,9 @@ class Claim:
 
     def acquire(self) -> Verdict:
         """Win the key, or say what stands in the way. Raises ``StoreError``."""
+        if self.only_looks:
+            entry = self.read(self.name)
+            return (entry and self._meet(entry.value)) or Verdict.ABSENT
         try:
             for _ in range(_MAX_RACES):
                 if verdict := self._try_to_acquire():
@@ -213,7 +220,7 @@ class Claim:
             return Verdict.IN_PROGRESS
         if not self._matches(found.proofs):
             return Verdict.UNPROVEN
-        return self._take_over(found, entry)
+        return Verdict.UNKNOWN if self.only_looks else self._take_over(found, entry)
 
     def _take_over(self, found: Record, entry: Entry) -> Verdict | None:
         terms = self.terms

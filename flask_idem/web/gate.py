@@ -49,12 +49,17 @@ from .sessions import SentSession, texts_of
 
 _MAX_CORRECTIONS = 99
 _MAX_STORED_PATH = 1024
+_BEHIND_A_VALIDATOR = (
+    "can't be carried on: a decorator refuses its retry before the gate, perhaps for what the first try did."
+    " Put @idempotent above that decorator."
+)
 
 
 class Gate:
     #: One of these is set once the gate has opened, unless the view runs without a claim.
     attempt: Attempt | None = None
     answer: Response | None = None
+    was_opened = False
     may_run = False
     is_replay = False
     #: The request has been answered.
@@ -64,6 +69,9 @@ class Gate:
     reads: Reads | None = None
     #: How often a form has been corrected under its key.
     _correction = 0
+    _only_looks = False
+    #: Flask has called the view, so no hook has answered in its place.
+    is_dispatched = False
 
     def __init__(self, runtime: Runtime, route: Route, request: Request) -> None:
         """Before the app's hooks, which may read the body or the headers, change the session or write to a database."""
@@ -94,6 +102,7 @@ class Gate:
             if self.is_over:
                 raise ConfigurationError("A decorator called this view after its request. Put @idempotent above it.")
             self.is_unopened = False
+            self.was_opened = True
             if self.plan.local_only and not is_local(self.request):
                 raise ConfigurationError(UNSET_STORE)
             try:
@@ -110,44 +119,39 @@ class Gate:
         """The answer, or ``None`` if the view is to run. A refusal is raised."""
         policy = self.plan.policy
         request = self.request
-
-        # The key says which operation this is, and the fingerprint what was asked for.
         if (found := read_key(policy, request, self.body)) is None:
             self._go_without_key()
             return None
         self.key, source = found
-        self.reporter.key = self.key
-        size = self.body.load(request)
-        self.path = path_of(request)
-        self.fingerprint = take_fingerprint(policy.fingerprint, request, self.path, self.body, size)
-
-        # The store says whether this request is the first.
-        if policy.transaction:
-            # The claim then commits together with the view's own writes.
+        if policy.transaction:  # The claim then commits together with the view's own writes.
             self.work.join(self.plan.naming.keyspace.store, self.plan.on_obstacle)
-        wait = wait_for(policy, source)
-        outcome = self.plan.win(self._make_claim, wait, self.reporter)
-        while outcome and outcome[0] is Verdict.REUSED and self._prepare_another_try(outcome[1].found, source, size):
-            outcome = self.plan.win(self._make_claim, wait, self.reporter)
-        if outcome is None:  # The store is down, and the app has chosen fail_open.
+        if (outcome := self._ask_store(source)) is None:  # The store is down, and the app has chosen fail_open.
             return None
         verdict, claim = outcome
-        proof = self.proofs[claim]
-
-        if claim.found and claim.found.cookies and self.plan.is_enforced:
-            self.replayed_cookies = cookies_for(verdict, claim, self.environ)
-        if verdict is Verdict.DONE:
-            return self._replay(claim)
         if verdict not in WINS:
-            raise answers.refusal_of(verdict, claim, proof, self.placement, self.reporter)
+            return self._answer_duplicate(verdict, claim)
 
         # This request has won. From here on, what the app looks up goes into the proof.
+        proof = self.proofs[claim]
         if self.reads is None and policy.fingerprint in ("content", "bytes"):
             self.reads = watch_headers(request, proof.note)
         attempt = self.attempt = Attempt(Run(claim, verdict), proof, self.placement, source, self.reads, self.reporter)
         vars(request)[RUN] = attempt.visible_run
         self.reporter.claimed(claim.record.attempt)
         return self._recover(attempt) if verdict is Verdict.RECOVER else None
+
+    def _ask_store(self, source: KeySource) -> tuple[Verdict, Claim] | None:
+        """Take the request's fingerprint, and try to win its key."""
+        policy = self.plan.policy
+        self.reporter.key = self.key
+        size = self.body.load(self.request)
+        self.path = path_of(self.request)
+        self.fingerprint = take_fingerprint(policy.fingerprint, self.request, self.path, self.body, size)
+        wait = wait_for(policy, source)
+        outcome = self.plan.win(self._make_claim, wait, self.reporter)
+        while outcome and outcome[0] is Verdict.REUSED and self._prepare_another_try(outcome[1].found, source, size):
+            outcome = self.plan.win(self._make_claim, wait, self.reporter)
+        return outcome
 
     def _make_claim(self, naming: Naming) -> Claim:
         """A claim, not yet won. Under ``previous=`` the plan asks for a second one, with the old settings."""
@@ -178,6 +182,7 @@ class Gate:
             listener=self.reporter,
             work=self.work,
         )
+        claim.only_looks = self._only_looks
         self.proofs[claim] = proof
         return claim
 
@@ -220,7 +225,12 @@ class Gate:
         """Nobody else could send this request: its key can't be guessed, and its whole body is compared."""
         return len(self.key) >= UNGUESSABLE_LENGTH and self.plan.policy.fingerprint in ("content", "bytes")
 
-    def _replay(self, claim: Claim) -> Response:
+    def _answer_duplicate(self, verdict: Verdict, claim: Claim) -> Response:
+        """The replay. A refusal is raised."""
+        if claim.found and claim.found.cookies and self.plan.is_enforced:
+            self.replayed_cookies = cookies_for(verdict, claim, self.environ)
+        if verdict is not Verdict.DONE:
+            raise answers.refusal_of(verdict, claim, self.proofs[claim], self.placement, self.reporter)
         response = answers.replay(claim, self.plan.policy, self.runtime.app, self.reporter)
         self.is_replay = self.plan.is_enforced
         return response
@@ -246,6 +256,26 @@ class Gate:
                 self.reporter.rejected(getattr(error, "reason", None) or "caller_unknown")
             if not isinstance(error, IdempotencyError):
                 self.reporter.warn(f"would have failed: {summarise(error)}")
+
+    def look_up(self) -> None:
+        """A decorator has refused this request ahead of the gate. It may have done so because the first try worked,
+        as when a name is now taken. So a retry still gets its own answer, and nothing is claimed.
+        """
+        self._only_looks = True
+        try:
+            if (found := read_key(self.plan.policy, self.request, self.body)) is None:
+                return
+            self.key, source = found
+            outcome = self._ask_store(source) if self.vouches else None
+            if outcome is None or outcome[0] in (Verdict.ABSENT, Verdict.REUSED):
+                return
+            if outcome[0] is Verdict.UNKNOWN:
+                self.reporter.warn(_BEHIND_A_VALIDATOR)
+            self.answer = self._answer_duplicate(*outcome)
+        except Exception as error:
+            # Any other error leaves the decorator's answer: the scope function may need one that has not run.
+            if isinstance(error, IdempotencyError) and self.reporter.id:
+                self.refuse(error)
 
     def _go_without_key(self) -> None:
         policy = self.plan.policy

@@ -27,6 +27,8 @@ from .reads import hand_back
 from .responses import status_of
 from .runtime import Runtime
 
+# With these a decorator says that what is asked can't be done. With any other, such as 403, it says who may ask.
+_VALIDATORS_STATUSES = (400, 404, 409, 410, 412, 422)
 _NOT_REACHED = (
     "succeeded without its key being checked: a decorator answered it, or called the view's function by another way."
     " If that has an effect, put @idempotent above the decorator."
@@ -75,6 +77,7 @@ def _dispatch(runtime: Runtime, run_view: Callable[..., Any], is_flasks_own: boo
         return run_view(*args)
 
     placement = gate.placement
+    gate.is_dispatched = True
     result = refusal = None
     for installation in placement.installations:
         installation.check()
@@ -112,7 +115,7 @@ def _dispatch(runtime: Runtime, run_view: Callable[..., Any], is_flasks_own: boo
         return placement.cors(gate.answer) if placement.cors else gate.answer
     if attempt is not None:
         return attempt.take_copy(result)
-    if not gate.may_run and status_of(result) < 300:
+    if not gate.was_opened and status_of(result) < 300:
         gate.reporter.unprotected("not_reached")
         gate.reporter.warn(_NOT_REACHED)
     return result
@@ -126,6 +129,11 @@ def _process(after_hooks: Callable[..., Response], *args: Any) -> Response:
     attempt = gate.attempt
     session = gate.session
     gate.is_unopened = False
+    if attempt is None and args[-1].status_code in _VALIDATORS_STATUSES and _was_refused_ahead(gate):
+        gate.look_up()
+        if gate.answer is not None:
+            cors = gate.placement.cors
+            args = (*args[:-1], cors(gate.answer) if cors else gate.answer)
     session.live.__class__ = session.own_class  # Its interface may pickle the object itself.
     if attempt is not None and attempt.head is None:
         if attempt.error is not None and gate.answer is None:
@@ -147,6 +155,11 @@ def _process(after_hooks: Callable[..., Response], *args: Any) -> Response:
     if (origin := gate.environ.get("HTTP_ORIGIN")) and gate.plan.is_enforced:
         expose_headers(response, origin)
     return response
+
+
+def _was_refused_ahead(gate: Gate) -> bool:
+    """By one of the view's decorators. The answer of a hook stands."""
+    return gate.is_dispatched and gate.plan.is_enforced and not (gate.was_opened or gate.answer)
 
 
 def _has_failed(attempt: Attempt, response: Response) -> bool:

@@ -12,6 +12,9 @@ from uuid import UUID, uuid4
 
 from werkzeug.http import http_date, parse_date
 
+from ...errors import IdempotencyError
+
+_MAX_NAME_BYTES = 2**14
 _PERSONAL_HEADER = re.compile(
     r"^SSL_CLIENT_(S_DN|CERT)$|^HTTP_.*("
     "AUTH|TOKEN|KEY|SECRET|SESSION|SIGNATURE|HMAC|CREDENTIAL|PASSW|JWT|BEARER|OIDC|CERT|ACCESS|LOGIN|"
@@ -52,6 +55,8 @@ TENANT_NAMES = ("tenant", "tenant_id", "org_id", "organization_id", "account_id"
 @lru_cache(256)
 def personal_names(names: tuple[str, ...]) -> list[str]:
     """The names that suggest a credential, a person or a tenant. A client sends the same names each time."""
+    if sum(map(len, names)) > _MAX_NAME_BYTES:  # Each of them may go into the record.
+        raise IdempotencyError("request_too_large", "The names of the request's headers are too long.", 431)
     return [
         name
         for name in names

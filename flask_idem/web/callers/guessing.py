@@ -30,7 +30,9 @@ BROWSER = "browser"
 
 _API_KEYS = ("HTTP_X_API_KEY", "HTTP_API_KEY", "HTTP_X_AUTH_TOKEN")
 _UUID = re.compile(r"H{8}-H{4}-H{4}-H{4}-H{12}|(?<!H)H{32}(?!H)".replace("H", "[0-9a-fA-F]"))
-_SIGNED = re.compile(r"(digest|aws4-\S+|signature|hawk|\S*hmac\S*|negotiate) |oauth .*oauth_signature=", re.IGNORECASE)
+_SIGNED = re.compile(
+    r"(digest|aws4-\S+|signature|hawk|\S{0,64}hmac\S{0,64}|negotiate) |oauth .*oauth_signature=", re.IGNORECASE
+)
 
 
 def guess_caller(
@@ -127,7 +129,8 @@ def _cookies(environ: dict[str, Any], new: Mapping[str, str]) -> list[tuple[str,
 
 
 def _credential(environ: dict[str, Any], authorization: str, key: str) -> tuple[object, ...]:
-    if authorization[:6].lower() == "basic " and (basic := Authorization.from_header(authorization)) and basic.username:
+    is_basic = authorization[:6].lower() == "basic " and authorization.isascii()
+    if is_basic and (basic := Authorization.from_header(authorization)) and basic.username:
         return "basic", basic.username
     for variable in _API_KEYS:
         if api_key := environ.get(variable):

@@ -12,7 +12,7 @@ from werkzeug.wsgi import get_content_length, get_input_stream
 
 from ...core.outages import summarise
 from ...errors import ConfigurationError, IdempotencyError
-from .formdata import Part, read_parts
+from .formdata import MAX_PARTS, Part, read_parts
 from .spool import CHUNK_BYTES, IN_MEMORY_BYTES, Spool
 
 logger = logging.getLogger("flask_idem")
@@ -86,10 +86,10 @@ class Body:
             return self.spool.chunks()
         return (self._data[start : start + CHUNK_BYTES] for start in range(0, len(self._data), CHUNK_BYTES))
 
-    def parts(self, boundary: str) -> list[Part]:
+    def parts(self, boundary: str, app_limit: int | None = None) -> list[Part]:
         """An upload is parsed once, for both the key and the fingerprint."""
         if self._parts is None:
-            self._parts = read_parts(self.chunks(), boundary)
+            self._parts = read_parts(self.chunks(), boundary, min(app_limit or MAX_PARTS, MAX_PARTS))
         return self._parts
 
     def stop_keeping(self) -> None:

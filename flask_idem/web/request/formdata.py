@@ -65,11 +65,11 @@ def _unquote(data: bytes) -> str:
     return data.decode("latin-1")
 
 
-def read_parts(chunks: Iterable[bytes], boundary: str) -> list[Part]:
+def read_parts(chunks: Iterable[bytes], boundary: str, max_parts: int) -> list[Part]:
     """Raises ``ValueError`` for a malformed body, and a 413 for one that is past a limit."""
     if not boundary:
         raise ValueError("The upload has no boundary.")
-    decoder = multipart.MultipartDecoder(boundary.encode("ascii"), 2**20, max_parts=MAX_PARTS)
+    decoder = multipart.MultipartDecoder(boundary.encode("ascii"), 2**20, max_parts=max_parts)
     parts = []
     for chunk in chain(chunks, [None]):
         decoder.receive_data(chunk)

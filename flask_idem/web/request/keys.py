@@ -12,10 +12,13 @@ from msgspec import MsgspecError
 from ...errors import IdempotencyError
 from ...options import FORM_FIELD, KeySource, Policy
 from .body import Body
+from .fingerprint import MAX_PARSED_BYTES
 from .formdata import MAX_KEY_BYTES, sorted_fields
 from .jsondata import excerpt, is_dense
 
 PATTERN_SECONDS = 0.1
+#: JSON or a form is read into memory to find a key in it.
+MAX_SEARCHED_BYTES = 32 * 2**20
 #: A shorter key may be a counter or an order number, which two strangers can share.
 UNGUESSABLE_LENGTH = 20
 FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
@@ -120,13 +123,21 @@ def _single_value(source: KeySource, request: Request, body: Body) -> object:
     size = body.load(request)
     if source.function is not None:
         return current_app.ensure_sync(source.function)()
-    return _in_json(body.read(), source.name.split(".")) if size else None
+    return _in_json(_searched(body, size), source.name.split(".")) if size else None
+
+
+def _searched(body: Body, size: int) -> bytes:
+    if size > MAX_SEARCHED_BYTES:
+        raise IdempotencyError(
+            "request_too_large", f"A body that holds the key may have up to {MAX_SEARCHED_BYTES} bytes."
+        )
+    return body.read()
 
 
 def _in_json(data: bytes, path: list[str]) -> object:
     try:
         # The app's own parser has the last word, so that the key is the one that the view sees.
-        if is_dense(data):
+        if len(data) > MAX_PARSED_BYTES or is_dense(data):
             return current_app.json.loads(excerpt(data, path))
         value = current_app.json.loads(data)
     except (ValueError, MsgspecError, RecursionError):
@@ -145,16 +156,16 @@ def _in_form(name: str, request: Request, body: Body) -> list[str]:
     """The values that ``request.form`` has for this field. Asking it would leave the view's ``get_data()`` empty."""
     if request.mimetype not in FORM_TYPES:
         return []
-    body.load(request)
+    size = body.load(request)
     if request.mimetype == "multipart/form-data":
         try:
-            parts = body.parts(request.mimetype_params.get("boundary", ""))
+            parts = body.parts(request.mimetype_params.get("boundary", ""), request.max_form_parts)
         except ValueError:  # To Flask, a malformed form is an empty one.
             return []
         return [part.text for part in parts if part.name == name and part.text is not None]
     # The fields come as Latin-1. Flask reads them as UTF-8, and leaves any other byte percent-encoded.
     wanted = name.encode().decode("latin-1")
-    values = [value.encode("latin-1") for field, value in sorted_fields(body.read()) if field == wanted]
+    values = [value.encode("latin-1") for field, value in sorted_fields(_searched(body, size)) if field == wanted]
     if sum(map(len, values)) > MAX_KEY_BYTES:
         raise _invalid("is too long")
     return [value.decode(errors="werkzeug.url_quote") for value in values]
