@@ -9,6 +9,7 @@ FEATURES = {
     "prometheus": ["prometheus-client>=0.20"],
     "opentelemetry": ["opentelemetry-api>=1.30"],
     "openapi": ["apispec>=6.4"],
+    "celery": ["celery>=5.4"],
 }
 EVERY_FEATURE = [requirement for requirements in FEATURES.values() for requirement in requirements]
 
@@ -18,7 +19,6 @@ TOOLS = {
         "apiflask",
         "asgiref",
         "build",
-        "celery",
         "decorator",
         "flask-admin",
         "flask-caching",
@@ -54,8 +54,10 @@ TOOLS = {
         "rq",
         "ruff",
         "selenium",
+        "slack-sdk",
         "standardwebhooks",
         "stripe",
+        "twilio",
         "types-regex",
         "valkey",
         "wrapt",
@@ -63,10 +65,12 @@ TOOLS = {
     "js": ["deno"],
     "servers": [
         "connexion<3",
+        "ddtrace",
         "flask-classful",
         "flask-restful",
         "flask-security",
         "granian",
+        "sentry-sdk",
         "uwsgi",
         "waitress",
     ],
@@ -108,6 +112,7 @@ setup(
         "Programming Language :: Python :: 3.11",
         "Programming Language :: Python :: 3.12",
         "Programming Language :: Python :: 3.13",
+        "Programming Language :: Python :: 3.14",
         "Topic :: Internet :: WWW/HTTP :: WSGI :: Middleware",
         "Typing :: Typed",
     ],
