@@ -7,8 +7,9 @@ may serve two routes or two apps.
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import WRAPPER_ASSIGNMENTS, partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -38,6 +39,9 @@ class _Redirect:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _ends_of(self)["new"](*args, **kwargs)
 
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return _ends_of(self)["new"].__get__(instance, owner)
+
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(_ends_of(self)["old"], name, value)
 
@@ -58,15 +62,36 @@ def _ends_of(redirect: _Redirect) -> Any:
     return object.__getattribute__(redirect, "__dict__")
 
 
-def is_copy(thing: Any) -> bool:
-    return type(thing) is FunctionType and thing in originals
+def _is_wrapt(thing: Any) -> bool:
+    """Whether it is wrapt's usual wrapper. A subclass may have state that a copy would lack."""
+    return type(thing) is getattr(sys.modules.get("wrapt"), "FunctionWrapper", None)
+
+
+def _is_copyable(thing: Any) -> bool:
+    return type(thing) in _COPYABLE or _is_wrapt(thing)
+
+
+def original_of(thing: Any) -> Any:
+    """What this copy took the place of, or ``None`` if it is no copy."""
+    # A wrapt wrapper equals the function that it wraps, so it can't be a key itself.
+    key = thing._self_wrapper if _is_wrapt(thing) else thing
+    return originals.get(key) if type(key) in (FunctionType, partial) else None
+
+
+def untraced(view: Any) -> Any:
+    """The view as the app routed it, without the wrapper that Datadog adds in ``add_url_rule``."""
+    view = layers_of(view)[0]
+    if _is_wrapt(view) and str(getattr(view._self_wrapper, "__module__", "")).startswith("ddtrace."):
+        return view.__wrapped__
+    return view
 
 
 def layers_of(view: Any, *, as_written: bool = True) -> list[Any]:
     """A view and all that it wraps, outermost first. With ``as_written``, our copies give way to their originals."""
     layers: list[Any] = []
     while view is not None and len(layers) < _MAX_LAYERS:
-        view = originals[view] if as_written and is_copy(view) else view
+        if as_written:
+            view = original_of(view) or view
         layers.append(view)
         if isinstance(view, partial):
             view = getattr(view, "__wrapped__", view.func)
@@ -80,7 +105,7 @@ def has_way_in(layers: list[Any]) -> bool:
     for depth, layer in enumerate(layers[:-1], 1):
         held = (value for part in _parts_of(layer) for value in _contents_of(part))
         inner = set(map(id, layers[depth:]))
-        if type(layer) not in _COPYABLE or any(id(value) in inner for value in held):
+        if not _is_copyable(layer) or any(id(value) in inner for value in held):
             return False
     return callable(layers[-1]) and _leads_to(layers[0], layers[-1], set())
 
@@ -91,7 +116,7 @@ def hides_a_function(function: Any) -> bool:
     code = getattr(type(function).__call__ if is_object else function, "__code__", None)
     held = _contents_of(function) if is_object else _parts_of(function)
     takes_anything = code is not None and code.co_flags & _ANY_ARGUMENTS == _ANY_ARGUMENTS
-    return takes_anything and any(type(value) in _COPYABLE and value is not function for value in held)
+    return takes_anything and any(_is_copyable(value) and value is not function for value in held)
 
 
 def swapped(thing: Any, old: Any, new: Any) -> Any:
@@ -110,6 +135,10 @@ def swapped(thing: Any, old: Any, new: Any) -> Any:
             copy: Any = partial(copy_of(thing.func), *map(copy_of, thing.args), **keywords)
             copy.__dict__ = thing.__dict__
             return copy
+        if _is_wrapt(thing):
+            wrapper = partial(copy_of(thing._self_wrapper))
+            originals[wrapper] = thing
+            return type(thing)(held(thing.__wrapped__), wrapper, thing._self_enabled)
         return copy_function(thing) if type(thing) is FunctionType else type(thing)(copy_of(thing.__func__))
 
     def held(thing: Any) -> Any:
@@ -126,7 +155,7 @@ def swapped(thing: Any, old: Any, new: Any) -> Any:
                 its_copy.cell_contents = held(cell.cell_contents)
         copy.__defaults__ = function.__defaults__ and tuple(map(held, function.__defaults__))
         copy.__kwdefaults__ = {name: held(value) for name, value in (function.__kwdefaults__ or {}).items()}
-        for name in ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__", "__dict__"):
+        for name in (*WRAPPER_ASSIGNMENTS, "__dict__"):
             setattr(copy, name, getattr(function, name))
         originals[copy] = function
         return copy
@@ -159,6 +188,8 @@ def _parts_of(thing: Any) -> list[Any]:
         return [thing.func, *thing.args, *thing.keywords.values()]
     if type(thing) is _Redirect:
         return [_ends_of(thing)["new"]]
+    if _is_wrapt(thing):
+        return [thing.__wrapped__, thing._self_wrapper]
     return [thing.__func__] if type(thing) in _COPYABLE else []
 
 
@@ -169,7 +200,7 @@ def _contents_of(thing: Any) -> Iterable[Any]:
         return _contents_of(thing.__self__)
     if issubclass(kind, (list, tuple, set, dict)):
         return list(thing.values() if issubclass(kind, dict) else thing)
-    if issubclass(kind, (*_COPYABLE, type, ModuleType, LocalProxy, _Redirect)):
+    if _is_wrapt(thing) or issubclass(kind, (*_COPYABLE, type, ModuleType, LocalProxy, _Redirect)):
         return ()
     return list(getattr(thing, "__dict__", {}).values())
 

@@ -159,7 +159,7 @@ def assert_checks_each_try(app, runs):
 ENTERED = [plain, through_a_helper, calling_itself, in_a_default, in_a_partial, catching_everything, in_a_thread]
 
 
-@pytest.mark.parametrize("guard", [*ENTERED, by_the_decorator_package])
+@pytest.mark.parametrize("guard", [*ENTERED, by_the_decorator_package, by_wrapt])
 def test_a_revoked_role_gets_no_replay(covering, pay, runs, guard):
     assert_checks_each_try(covering(plain(guard(pay))), runs)
 
@@ -253,7 +253,7 @@ def test_a_decorator_keeps_its_own_state(covering, pay):
     assert view.calls == 3
 
 
-@pytest.mark.parametrize("guard", [by_wrapt, an_object, also_in_an_object, also_in_a_method, also_in_a_table])
+@pytest.mark.parametrize("guard", [an_object, also_in_an_object, also_in_a_method, also_in_a_table])
 def test_a_decorator_with_no_way_in_fails_at_start_up_and_the_fix_works(covering, pay, runs, guard):
     app = covering(guard(pay))
     with pytest.raises(ConfigurationError, match=r"^shop\.pay .* @idempotent directly above def pay\("):
@@ -268,7 +268,7 @@ def test_a_decorator_that_hides_its_function_fails_at_start_up(covering, pay, gu
         app.idem.resolve(app)
 
 
-@pytest.mark.parametrize("guard", [by_wrapt, an_object, without_wraps])
+@pytest.mark.parametrize("guard", [an_object, without_wraps])
 def test_a_view_that_cannot_be_edited_is_covered_from_outside(covering, pay, guard):
     app = covering(guard(pay))
     app.view_functions["shop.pay"] = idempotent(app.view_functions["shop.pay"])
@@ -427,3 +427,38 @@ def test_a_decorator_before_the_gate_cannot_protect_its_effect(covering, pay, ru
         send(app.test_client())
     assert twice(covering(idempotent(spending)).test_client()) == [201, "replayed"]
     assert runs.count == 1
+
+
+def test_a_wrapt_decorator_on_a_method_that_two_apps_share(covering, pay, runs):
+    cls = type("Pay", (MethodView,), {"post": by_wrapt(pay)})
+    first = covering(cls.as_view("pay"))
+    assert_checks_each_try(first, runs)
+    assert twice(covering(cls.as_view("pay")).test_client(), key="b") == [201, "replayed"]
+    assert twice(first.test_client(), key="c") == [201, "replayed"]
+
+
+def test_a_wrapt_decorator_that_looks_its_function_up(covering, pay, runs):
+    checks = {pay: check}
+
+    @wrapt.decorator
+    def by_table(view, instance, args, kwargs):
+        return checks.get(view, bool)() or view(*args, **kwargs)
+
+    assert_checks_each_try(covering(by_table(pay)), runs)
+
+
+@pytest.mark.parametrize("mode", ["observe", "off"])
+@pytest.mark.parametrize("trouble", ["no way in", "hidden", "hidden mark", "above route", "replaced"])
+def test_only_enforcing_fails_over_where_the_gate_stands(covering, pay, caplog, mode, trouble):
+    views = {"no way in": an_object, "hidden": without_wraps}
+    view = views.get(trouble, plain)(pay)
+    if trouble == "hidden mark":
+        view = without_wraps(idempotent(mode=mode)(pay))
+    app = covering(view, mode=mode)
+    if trouble == "above route":
+        idempotent(view)
+    assert twice(app.test_client()) == [201, 201]
+    assert ("start-up would fail" in caplog.text) == (mode == "observe" and trouble != "replaced")
+    if trouble == "replaced":
+        app.view_functions["shop.pay"] = pay
+        assert twice(app.test_client()) == [201, 201]

@@ -13,7 +13,7 @@ from flask import Flask
 from werkzeug.routing import Rule
 
 from ...errors import ConfigurationError
-from ...layers import layers_of
+from ...layers import layers_of, untraced
 from ...options import DEFAULT_KEY, FORM_FIELD, KeySource, Layer, Policy
 from ...plans import Plan
 from .marks import (
@@ -29,7 +29,7 @@ from .marks import (
     note_routed,
     own_marks,
 )
-from .placement import Placement, place_gate
+from .placement import Placement, place_gate, refuse_place
 
 # Routes that the app does not own have forms as well as APIs.
 _HEADER_OR_FORM: Layer = ("default", {"key": (DEFAULT_KEY, KeySource("form", FORM_FIELD))})
@@ -49,6 +49,10 @@ _LOOSENING = {
     "scope_by",
     "ignore_headers",
 }
+_WOULD_LOOSEN = (
+    "{} is covered, but a declaration that is above its @route, or was made for another app, would loosen that."
+    " Write it below @route. If two apps share the function, give each a function of its own."
+)
 
 #: The marks that stand side by side on one blueprint, class or function, with a word for where that is.
 Level = tuple[str, list[Mark]]
@@ -94,14 +98,14 @@ class Coverage:
         self._defaults = defaults
         self._covers = sorted(covers, key=lambda cover: bool(cover.patterns))  # One that names a route wins.
         self._make_plan = make_plan
-        self._views = {id(layers_of(view)[0]) for view in app.view_functions.values() if view}
+        self._views = {id(untraced(view)) for view in app.view_functions.values() if view}
         note_routed(app.view_functions)
 
         # A declaration must cover some verb. Classes may share one, though each has other verbs.
         declared: dict[object, str] = {}
         used: set[object] = set()
         for route in _routes_of(app):
-            view = app.view_functions[route.endpoint]
+            view = untraced(app.view_functions[route.endpoint])
             levels = self._view_levels(view, route.method)
             route.marks = frozenset(mark for _, level in levels for mark in level)
             self.marks |= route.marks
@@ -125,6 +129,12 @@ class Coverage:
         modes = [(mark, route.policy.mode) for route in self.routes.values() if route.policy for mark in route.marks]
         self.unenforced = {mark for mark, _ in modes} - {mark for mark, mode in modes if mode == "enforce"}
 
+    def would_enforce(self, mark: Mark) -> bool:
+        """For a mark that no route leads to: by its own mode, or else the app's."""
+        layers = [*self._defaults, ("view", mark.declaration.options)]
+        modes = [options["mode"] for _, options in layers if "mode" in options]
+        return not modes or modes[-1] == "enforce"
+
     def _blueprint_levels(self, endpoint: str) -> list[Level]:
         parts = endpoint.split(".")
         names = [".".join(parts[:length]) for length in range(1, len(parts))]
@@ -140,7 +150,7 @@ class Coverage:
 
     def _cover(self, route: Route, view: Any, levels: list[Level]) -> None:
         covers = self._covers_of(route)
-        _refuse_loosening(route, view, covers, levels)
+        moves_gate = _refuse_loosening(route, view, covers, levels)
         stated: list[tuple[str, Mark]] = []
         for origin, marks in levels:
             if any(mark.declaration.exempt for mark in marks):
@@ -164,6 +174,8 @@ class Coverage:
         policy = route.plan.policy
         _check_options(route, policy)
         if policy.mode != "off":
+            if moves_gate:
+                refuse_place(_WOULD_LOOSEN.format(route), policy.mode == "enforce")
             marks = [mark for _, mark in stated]
             route.placement = place_gate(self._app, route.endpoint, route.method, marks, policy.mode == "enforce")
 
@@ -204,10 +216,14 @@ def _takes(origin: str, declaration: Declaration, route: Route) -> bool:
     return not declaration.exempt and route.method in (declaration.methods or default)
 
 
-def _refuse_loosening(route: Route, view: Any, covers: list[Cover], levels: list[Level]) -> None:
-    """A wrapper without a route here may be meant for another app, so it must not undo what this app declares."""
+def _refuse_loosening(route: Route, view: Any, covers: list[Cover], levels: list[Level]) -> bool:
+    """A wrapper without a route here may be meant for another app, so it must not undo what this app declares.
+
+    Returns whether one would move the gate, which matters only where the route is enforced.
+    """
     # A gate above @route stands before the view's decorators, which would then no longer check a retry.
     moves_gate = len(layers_of(view)) > 1 and not marks_in(view)
+    is_moved = False
     for mark in marks_above(view):
         declaration = mark.declaration
         if not (_applies(declaration, route) and (moves_gate or _loosens(declaration))):
@@ -217,13 +233,14 @@ def _refuse_loosening(route: Route, view: Any, covers: list[Cover], levels: list
         if not any(_takes(*other, route) for other in others):
             continue
         # A factory that routes exempt(pay) leaves one such mark on pay for each app that it has made.
-        if not any(other.routed and vars(other.declaration) == vars(declaration) for other in own_marks(view)):
-            raise ConfigurationError(
-                f"{route} is covered, but a declaration that is above its @route, or was made for another app, would"
-                " loosen that. Write it below @route. If two apps share the function, give each a function of its own."
-            )
-        for _, level in levels:
-            level[:] = [other for other in level if other is not mark]
+        if any(other.routed and vars(other.declaration) == vars(declaration) for other in own_marks(view)):
+            for _, level in levels:
+                level[:] = [other for other in level if other is not mark]
+        elif _loosens(declaration):
+            raise ConfigurationError(_WOULD_LOOSEN.format(route))
+        else:
+            is_moved = True
+    return is_moved
 
 
 def _loosens(declaration: Declaration) -> bool:

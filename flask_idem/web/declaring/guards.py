@@ -37,6 +37,8 @@ def check_bypass(mark: Mark, has_gate: bool) -> None:
     if mark in coverage.unenforced or (route and (route.exempt or (route.plan and not route.placement))):
         return
     if mark not in coverage.marks:
+        if not coverage.would_enforce(mark):
+            return
         raise ConfigurationError(
             f"{name} is declared idempotent, but no route leads to that declaration."
             " Put it on the view itself, and have each decorator above it use functools.wraps."

@@ -6,6 +6,7 @@ already. Start-up adds one just around the app's own function, and one around ev
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -14,10 +15,12 @@ from flask import Flask, Response, has_request_context
 from flask.views import MethodView
 
 from ...errors import ConfigurationError
-from ...layers import has_way_in, hides_a_function, is_copy, layers_of, originals, swapped
+from ...layers import has_way_in, hides_a_function, layers_of, original_of, originals, swapped
 from ..cors import cors_decorator_in
 from .entrances import entrance
 from .marks import Mark, class_of, marks_above, methods_of
+
+logger = logging.getLogger("flask_idem")
 
 # The post of an entrance around all of a view's decorators.
 _OUTERMOST = object()
@@ -29,6 +32,7 @@ class Installation(NamedTuple):
     owner: Any
     name: str
     view: Any
+    enforced: bool
 
     def install(self) -> None:
         if isinstance(self.owner, type):
@@ -39,7 +43,9 @@ class Installation(NamedTuple):
 
     def check(self) -> None:
         current = _view_at(self.owner, self.name)
-        if current is not self.view and not any(map(is_copy, layers_of(current, as_written=False))):
+        if current is self.view or not self.enforced:
+            return
+        if not any(map(original_of, layers_of(current, as_written=False))):
             raise ConfigurationError(f"{self.name} was replaced after the first request, and so is not protected.")
 
 
@@ -61,12 +67,13 @@ def place_gate(app: Flask, endpoint: str, method: str, marks: list[Mark], enforc
     view = app.view_functions[endpoint]
     cls = class_of(view)
     layers = [layer for function in (view, *methods_of(cls, method)) for layer in layers_of(function)]
-    cors = cors_decorator_in(layers)
+    # A wrapt wrapper around @cross_origin would pass for it.
+    cors = cors_decorator_in(layer for layer in layers if type(layer) is FunctionType)
     owner, name = _handler_of(cls, method) if cls else (app.view_functions, endpoint)
     own = layers_of(_view_at(owner, name))
     function = own[-1]
     written = next((mark for layer in reversed(layers) for mark in marks if mark.holder is layer), None)
-    if written and written.holder in own and not any(map(_is_apps_decorator, own[own.index(written.holder) :])):
+    if written and written.holder in own and not any(map(_is_apps_decorator, layers_of(written.holder))):
         return Placement(written, written, (), False, True, cors, not cls and view is written.holder)
 
     is_above_route = any(mark in marks for mark in marks_above(view))
@@ -76,20 +83,27 @@ def place_gate(app: Flask, endpoint: str, method: str, marks: list[Mark], enforc
         is_only_gate = enforced and not (cls or written or is_above_route)
         stand_in = entrance(function, function, _require_request if is_only_gate else None)
         originals[stand_in] = function
-        inside = (Installation(owner, name, swapped(own[0], function, stand_in)),)
+        inside = (Installation(owner, name, swapped(own[0], function, stand_in), enforced),)
     if written:
         return Placement(written, function if inside else written, inside, True, bool(inside), cors)
     if not is_above_route:
-        if not inside or hides_a_function(function):
-            raise ConfigurationError(_no_way_in(endpoint, name, function))
-        return Placement(function, function, inside, False, True, cors, not cls and len(own) == 1)
+        if inside and not hides_a_function(function):
+            return Placement(function, function, inside, False, True, cors, not cls and len(own) == 1)
+        refuse_place(_no_way_in(endpoint, name, function), enforced)
 
-    # Flask does not call a wrapper that was written above @route, so another takes its place.
+    # Flask does not call a wrapper that was written above @route, so another takes its place. A gate that only observes
+    # replays nothing, so it may stand here too.
     outermost = entrance(inside[0].view if inside and not cls else layers[0], _OUTERMOST)
     originals[outermost] = layers[0]
-    installations = (*(inside if cls else ()), Installation(app.view_functions, endpoint, outermost))
+    installations = (*(inside if cls else ()), Installation(app.view_functions, endpoint, outermost, enforced))
     decorated = any(map(_is_apps_decorator, layers))
     return Placement(_OUTERMOST, function if inside else _OUTERMOST, installations, decorated, bool(inside), cors)
+
+
+def refuse_place(why: str, enforced: bool) -> None:
+    if enforced:
+        raise ConfigurationError(why)
+    logger.warning("With mode='enforce', start-up would fail: %s", why)
 
 
 def _handler_of(cls: type, method: str) -> tuple[Any, str]:
