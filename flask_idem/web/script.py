@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from hashlib import sha256
 from importlib.resources import files
@@ -18,6 +19,7 @@ from ..options import DEFAULT_KEY, FORM_FIELD
 _PATH = "/_idempotency/script"
 _SOURCE = (files(__package__) / "static" / "idempotency.js").read_bytes()
 _VERSION = f"v={sha256(_SOURCE).hexdigest()[:12]}"
+_ANY_VERSION = re.compile("v=[0-9a-f]{12}")
 _TAG = Markup('<script src="{}" data-field="{}" data-header="{}"{}></script>')
 
 
@@ -32,13 +34,19 @@ def add_script(app: Flask) -> None:
     inner = app.wsgi_app
 
     def serve_script(environ: dict[str, Any], start_response: Callable[..., Any]) -> Iterable[bytes]:
-        # A middleware further in may not have taken the app's prefix off yet.
-        if environ.get("PATH_INFO", "").endswith(_PATH) and environ["REQUEST_METHOD"] in ("GET", "HEAD"):
+        if _is_for_script(environ) and environ["REQUEST_METHOD"] in ("GET", "HEAD"):
             return _response(environ)(environ, start_response)
         return inner(environ, start_response)
 
     app.wsgi_app = serve_script  # type: ignore[method-assign]
     app.add_template_global(idempotency_script)
+
+
+def _is_for_script(environ: dict[str, Any]) -> bool:
+    path: str = environ.get("PATH_INFO", "")
+    # A middleware further in may not have taken the app's prefix off yet. Then only the version in the tag's address
+    # tells the script from a route of the app's, such as /files/<path:name>.
+    return path == _PATH or (path.endswith(_PATH) and bool(_ANY_VERSION.fullmatch(environ.get("QUERY_STRING", ""))))
 
 
 def _response(environ: dict[str, Any]) -> Response:
