@@ -12,6 +12,7 @@ from typing import Any, get_type_hints
 import msgspec
 
 from .digests import frame
+from .shapes import annotations_of
 from .tagging import Classes, Tagger, classes_in, untag
 
 #: What encoding or decoding raises on a value that it can't take.
@@ -42,9 +43,7 @@ class Codec:
 
     def _annotation(self, *, with_constraints: bool) -> Any:
         function = self._function
-        holder = SimpleNamespace(
-            __annotations__={"return": getattr(function, "__annotations__", {}).get("return", Any)}
-        )
+        holder = SimpleNamespace(__annotations__={"return": annotations_of(function).get("return", Any)})
         # An annotation in quotes may name a local class, which the function's body then uses too.
         local_names: dict[str, Any] = {}
         with suppress(TypeError, ValueError):

@@ -1,11 +1,22 @@
-"""What a class is made of, for the code that stores results and the code that compares arguments."""
+"""What a class or a function is made of, for the code that stores results and the code that compares arguments."""
 
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import sys
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
+
+if sys.version_info >= (3, 14):
+    from annotationlib import Format, get_annotations
+
+    # By default these evaluate every annotation, and a name that is imported under TYPE_CHECKING raises NameError.
+    signature_of = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+    annotations_of = partial(get_annotations, format=Format.FORWARDREF)
+else:
+    signature_of = inspect.signature
+    annotations_of = inspect.get_annotations
 
 
 @lru_cache(1024)

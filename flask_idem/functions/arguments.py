@@ -18,7 +18,7 @@ from msgspec import Raw
 
 from ..core.digests import digest
 from ..core.results import UNFIT
-from ..core.shapes import fields_of, is_model
+from ..core.shapes import fields_of, is_model, signature_of
 from ..errors import ConfigurationError
 
 _MAX_SHOWN_KEY = 255
@@ -43,9 +43,9 @@ class Arguments:
     ) -> None:
         """Unless ``strict``, a value that can't be compared counts by its class."""
         try:
-            self.signature = inspect.signature(function)
+            self.signature = signature_of(function)
         except ValueError:  # Some built-in functions have none.
-            self.signature = inspect.signature(lambda *args, **kwargs: None)
+            self.signature = signature_of(lambda *args, **kwargs: None)
         self._strict = strict
         self._name = name
         self._key = key
@@ -58,7 +58,7 @@ class Arguments:
     def check_order(self, option: str, function: Any) -> None:
         """That function is given the arguments by position, so a name in another place would get another's value."""
         try:
-            theirs = _by_position(inspect.signature(function))
+            theirs = _by_position(signature_of(function))
         except (TypeError, ValueError):  # It is no function, or a built-in one.
             return
         own = _by_position(self.signature)
