@@ -8,6 +8,7 @@ import redis.asyncio
 import valkey
 
 from flask_idem.stores import RedisStore, StoreError, StoreFullError
+from flask_idem.stores.redis.checks import judge
 from tests.support import topologies
 from tests.support.processes import wait_until
 from tests.support.proxy import Proxy
@@ -180,6 +181,13 @@ def test_check_sees_eviction_where_config_is_blocked(start_server):
     eviction, persistence = RedisStore(start_server(RedisServer(*evicting)).url).check()
     assert "volatile-lru" in eviction.message and eviction.at_startup
     assert "appendonly" in persistence.message and not persistence.at_startup
+
+
+@pytest.mark.parametrize("info", [b"os:Amazon ElastiCache\r\naof_enabled:0", b"redis_mode:cluster"])
+def test_check_passes_the_replies_of_elasticache_with_a_note(info):
+    refusal = redis.ResponseError("Lua scripts without any input keys are not supported.")
+    [note] = judge([refusal, info, []], knows_cluster=False)
+    assert "replica" in note.message and not note.is_problem and not note.at_startup
 
 
 @any_client

@@ -168,6 +168,31 @@ def test_every_call_gives_up_on_a_frozen_server(database_url, connected, server,
     wait_until(lambda: outcome(lambda: store.insert("a", OTHER, 60)) == TOKEN, "the store to recover")
 
 
+@pytest.mark.parametrize(
+    ("database_url", "driver"),
+    [("postgresql", "psycopg"), ("postgresql", "psycopg2"), ("mariadb", "pymysql")],
+    indirect=["database_url"],
+)
+def test_idle_connections_that_a_firewall_forgot_cost_no_call(database_url, connected, server, driver):
+    with Proxy(server.port) as proxy, ThreadPoolExecutor(5) as threads:
+        store, together = connected(proxy.reroute(database_url).replace("psycopg", driver), 6), threading.Barrier(5)
+        list(threads.map(store._calls().run, [lambda line: together.wait(60)] * 5))
+        proxy.forget()
+        time.sleep(1.1)  # Only a connection that has been idle for a second is pinged.
+        assert [store.insert(name, TOKEN, 60) for name in "bcdef"] == [None] * 5
+        assert [len(idle) for idle in store._calls().pool._idle.values()] == [1]
+
+
+@on_postgresql
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_check_reports_commits_that_a_crash_would_lose(database_url, connected, admin, driver):
+    url = database_url.replace("psycopg", driver)
+    assert connected(url).check() == []
+    admin(f"ALTER DATABASE {sa.make_url(url).database} SET synchronous_commit = off")
+    [finding] = connected(url).check()
+    assert "synchronous_commit" in finding.message and finding.is_problem
+
+
 @on_postgresql
 def test_a_write_lands_before_its_reply_is_read(database_url, connected):
     store, witness, told = connected(database_url), connected(database_url), []

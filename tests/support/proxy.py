@@ -54,6 +54,11 @@ class Proxy:
         for link in self._links.copy():
             link.cut()
 
+    def forget(self) -> None:
+        """Drop all that is sent on the open connections and tell neither end, as a firewall does. New ones work."""
+        for link in self._links.copy():
+            link.forgotten = True
+
     def stall(self) -> None:
         """Take connections and requests, and forward none. Unlike a frozen server, it never makes up for them."""
         self._stalled = True
@@ -95,7 +100,7 @@ class Proxy:
                     link.answered = False
                     if self._trap and self._trap[0] in data:
                         link.deaf, link.cut_at_reply, self._trap = True, self._trap[1], None
-                if not self._stalled:
+                if not (self._stalled or link.forgotten):
                     link.server.sendall(data)
         link.cut()
         replies.join()
@@ -106,7 +111,7 @@ class Proxy:
 
 class _Link:
     answered = True
-    deaf = cut_at_reply = False
+    deaf = cut_at_reply = forgotten = False
 
     def __init__(self, client: socket.socket, server: socket.socket) -> None:
         self.client, self.server = client, server

@@ -35,7 +35,9 @@ def refusal(error: Exception) -> Exception:
 
 def judge(replies: list[Any], knows_cluster: bool) -> Iterator[Finding]:
     script, info, slots = replies
-    if isinstance(script, Exception):
+    # ElastiCache Serverless runs the store's scripts, but not one that has no key. We can't name a key here, since the
+    # user may have only those under the app's prefix.
+    if isinstance(script, Exception) and "without any input keys" not in str(script):
         yield Finding(NO_SCRIPTS.format(script))
     # Each range of slots names its primary's host and port. Some hosted servers show all slots at one address.
     if not knows_cluster and isinstance(slots, list) and len({tuple(each[2][:2]) for each in slots}) > 1:
@@ -48,5 +50,7 @@ def judge(replies: list[Any], knows_cluster: bool) -> Iterator[Finding]:
     if settings.get("maxmemory", "0") != "0" and (policy := settings.get("maxmemory_policy")) != "noeviction":
         yield Finding(f"Redis evicts live keys when full ({policy}). Set maxmemory-policy noeviction.")
     if settings.get("aof_enabled") != "1":
+        # ElastiCache has no such setting, and a server that hides the field is unlikely to have one.
+        can_be_set = "aof_enabled" in settings and "Amazon" not in settings.get("os", "")
         message = "Redis has no append-only file, so a restart forgets recent keys. Set appendonly yes."
-        yield Finding(message, at_startup=False)
+        yield Finding(f"{message} If your host has no such setting, keep a replica.", False, is_problem=can_be_set)

@@ -31,6 +31,8 @@ _MAX_THREADS = 64
 _PATIENCE = 5
 # Starting a thread costs about as much as a call, so each waits this long for another job.
 _LINGER_SECONDS = 1
+# A connection that has been idle for longer is pinged before its next call.
+_TRUSTED_SECONDS = 1
 
 
 class Calls:
@@ -51,7 +53,7 @@ class Calls:
         """``in_thread`` is for an operation that uses the line's ``connection``, which keeps no deadline."""
         deadline = self._take_turn()
         try:
-            result: T = self.pool.run(self._call, operation, deadline, in_thread, deadline=deadline)
+            result: T = self.pool.run(self._ping_and_call, operation, deadline, in_thread, deadline=deadline)
             self._answered = time.monotonic()
             return result
         finally:
@@ -90,6 +92,18 @@ class Calls:
     def _keep_late(self, job: Future[SQLLine]) -> None:
         if job.exception() is None:
             self.pool.use(job.result(), SQLLine.settle)
+
+    def _ping_and_call(self, line: SQLLine, operation: Callable[[SQLLine], T], deadline: float, in_thread: bool) -> T:
+        """A firewall forgets idle connections without a word. A short ping leaves the call time to open another."""
+        now = time.monotonic()
+        if now - line.last_used > _TRUSTED_SECONDS:
+            try:
+                self._call(line, SQLLine.ping, now + (deadline - now) / 4, in_thread=False)
+            except TimeoutError as error:
+                raise ConnectionError("An idle connection did not answer.") from error
+        result = self._call(line, operation, deadline, in_thread)
+        line.last_used = time.monotonic()
+        return result
 
     def _call(self, line: SQLLine, operation: Callable[[SQLLine], T], deadline: float, in_thread: bool) -> T:
         line.start(deadline)

@@ -13,12 +13,21 @@ from sqlalchemy.orm import Session
 
 from ..base import Work
 
+# How a read begins, after any comments. A comment that nests, or that MySQL runs (/*! ... */), is not skipped.
 _READS = re.compile(
-    r"(?:[\s(]|--[^\n]*\n|/\*(?:[^*]|\*(?!/))*\*/)*"
-    r"(select|with|values|show|set|pragma|explain|describe|begin|savepoint|save|release|rollback)\b",
+    r"(?:[\s(]|--[^\r\n]*[\r\n]|/\*(?!M?!)(?:(?!/\*|\*/).)*\*/)*"
+    r"(?:\Z|(?:select|with|values|show|explain|describe|begin|savepoint|save|release|rollback"
+    r"|pragma(?!.*=)|set(?!\s+(?:statement|global|persist|password|default)))\b)",
+    re.IGNORECASE | re.DOTALL,
+)
+# These make a write of what began as a read: SELECT ... INTO, EXPLAIN ANALYZE DELETE, or a batch on SQL Server, which
+# needs no semicolons.
+_WRITES = re.compile(
+    r"\b(insert|(?<!\bfor )(?<!\bkey )update|delete|merge|into|exec|execute|create|alter|drop|truncate|setval)\b",
     re.IGNORECASE,
 )
-_WRITES = re.compile(r"\b(insert|delete|merge|(?<!for )(?<!key )update)\s", re.IGNORECASE)
+# SQLAlchemy has no event for a COMMIT that is sent as text.
+_COMMITS = re.compile(r"(^|;)\s*commit\b", re.IGNORECASE)
 
 # Several, where a view calls a function that has a claim of its own. Its writes are the view's too.
 _watches: ContextVar[tuple[Watch, ...]] = ContextVar("flask_idem.commits", default=())
@@ -84,15 +93,15 @@ def _watching() -> tuple[Watch, ...]:
 def _on_statement(connection: Any, cursor: Any, statement: str, *details: Any) -> None:
     for watch in _watching():
         if (watch.in_view or watch.sessions) and _is_write(statement):
-            if connection._is_autocommit_isolation():
+            if connection._is_autocommit_isolation() or _COMMITS.search(statement):
                 watch.commits += watch.counting
             else:
                 watch.written.add(connection)
 
 
 def _is_write(statement: str) -> bool:
-    read = _READS.match(statement)
-    return not read or (read[1].lower() == "with" and _WRITES.search(statement) is not None)
+    """In doubt it is one. Databases quote in different ways, so a word or a semicolon counts inside quotes too."""
+    return bool(_WRITES.search(statement)) or not all(map(_READS.match, statement.split(";")))
 
 
 @event.listens_for(Engine, "commit")

@@ -32,5 +32,5 @@ def means(error: BaseException, codes: tuple[object, ...]) -> bool:
 
 
 def wants_new_connection(error: BaseException) -> bool:
-    """After a failover behind one address, the old connections lead to a replica."""
-    return getattr(error, "connection_invalidated", False) or means(error, READ_ONLY)
+    """After a failover behind one address, the old connections lead to a replica. A forgotten one times out."""
+    return isinstance(error, OSError) or getattr(error, "connection_invalidated", False) or means(error, READ_ONLY)

@@ -14,6 +14,8 @@ from ..pool import Line
 from .direct import Link, link_to
 from .statements import Row
 
+_PING = sa.text("SELECT 1")
+
 
 class SQLLine(Line):
     #: The driver gives up at the deadline by itself, so a call on :attr:`link` needs no thread.
@@ -29,9 +31,13 @@ class SQLLine(Line):
         self.link: Link = link_to(connection)
         self._raw: Any = connection.connection.dbapi_connection
         self._timeout = timeout
+        self.last_used = time.monotonic()
 
     def start(self, deadline: float) -> None:
         """Get ready for a call that must end by then."""
+
+    def ping(self) -> None:
+        self.link.execute(_PING, {}).fetchall()
 
     def settle(self) -> None:
         self.start(time.monotonic() + self._timeout)

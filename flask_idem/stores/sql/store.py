@@ -16,6 +16,8 @@ from .line import SQLLine
 from .statements import Statements
 from .table import define_table
 
+_COMMITS_LAZILY = sa.text("SELECT current_setting('synchronous_commit') = 'off'")
+
 
 class SQLAlchemyStore(Store):
     """Keys in a table on PostgreSQL, MySQL, MariaDB, SQL Server or SQLite: ``SQLAlchemyStore(db)``.
@@ -146,6 +148,9 @@ class SQLAlchemyStore(Store):
             findings.append(Finding(obstacle))
         if self.statements.max_value_bytes < 2**20 + 2**16:
             findings.append(Finding("max_allowed_packet is too low for a response of 1 MiB. Set it to 16M.", False))
+        if self.engine.name == "postgresql" and line.link.execute(_COMMITS_LAZILY, {}).fetchall()[0][0]:
+            message = "PostgreSQL has synchronous_commit=off, so a crash forgets recent keys. Set it to on."
+            findings.append(Finding(message, at_startup=False))
         if self.session is not None and line.note:
             findings.append(Finding(line.note, at_startup=False, is_problem=False))
         return findings
