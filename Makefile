@@ -6,7 +6,8 @@ OLDEST := $(firstword $(PYTHONS))
 NEWEST := $(lastword $(PYTHONS))
 # Tests spend much of their time waiting, so more processes than cores pay.
 WORKERS ?= 6
-PYTEST := $(BIN)/python -m pytest --dist worksteal
+# ddtrace's plugin would load Datadog into every test process, and with it its telemetry.
+PYTEST := $(BIN)/python -m pytest --dist worksteal -p no:ddtrace
 DENO := DENO_NO_UPDATE_CHECK=1 $(BIN)/deno
 SCRIPTS := flask_idem/web/static
 EVERYDAY := --ignore tests/servers --ignore tests/test_chaos.py --ignore tests/test_packaging.py
@@ -37,9 +38,13 @@ quick: $(VENV)/.has-dev
 test: servers
 	$(PYTEST) -n $(WORKERS) -m 'not browser' $(EVERYDAY) $(ARGS)
 
+# The last command runs MariaDB's transaction tests on MySQL, less one that needs MD5(), which MySQL 9.6 lacks.
 test-servers: servers $(VENV)/.has-servers
 	$(BIN)/python -m tests.support.servers install pgbouncer valkey mysql
 	$(PYTEST) -n 4 tests/servers $(ARGS)
+	IDEM_TEST_MYSQL=1 $(PYTEST) -n 2 -o usefixtures=patient_stores \
+	  -k '(mariadb or pymysql or two_phase) and not old_and_new_workers' \
+	  tests/web/test_transaction*.py tests/stores/test_sql_transactions.py
 
 test-chaos: servers
 	$(PYTEST) -n 2 tests/test_chaos.py $(ARGS)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from .programs import MissingProgram, UnavailableProgram, in_ci
+from .programs import MissingProgram, in_ci
 from .servers import S
 
 
@@ -16,8 +16,6 @@ def needing_programs() -> Iterator[None]:
     """A missing program skips the test, or fails it in CI."""
     try:
         yield
-    except UnavailableProgram as error:
-        pytest.skip(str(error))
     except MissingProgram as error:
         (pytest.fail if in_ci() else pytest.skip)(str(error))
 

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import glob
 import os
+import platform
 import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 
 class MissingProgram(RuntimeError):
     pass
-
-
-class UnavailableProgram(MissingProgram):
-    """One that some machines can't have, so that even CI goes on without it."""
 
 
 class Package(NamedTuple):
@@ -41,7 +39,7 @@ PACKAGES = {
 }
 SERVERS = ("redis", "memcached", "postgresql", "mariadb", "nginx")
 
-#: Debian lacks these, and conda-forge has them for some machines only. Each is a program and its package.
+#: Debian lacks these, so they come from conda-forge. Each is a program and its package.
 CONDA_PACKAGES = {"valkey": ("valkey-server", "valkey-server"), "mysql": ("mysqld", "mysql-server")}
 CONDA_FOLDER = Path(__file__).parents[2] / ".tools"
 
@@ -62,14 +60,10 @@ def which(program: str) -> str | None:
 
 
 def find(program: str) -> str:
-    for name, (conda_program, package) in CONDA_PACKAGES.items():
-        if program == conda_program:
-            if (own := CONDA_FOLDER / name / "bin" / program).exists():  # The system's mysqld may be MariaDB.
-                return str(own)
-            raise UnavailableProgram(
-                f"{package} is not installed. `make test-servers` installs it where micromamba is at hand"
-                " and conda-forge has a build for the machine."
-            )
+    if program in dict(CONDA_PACKAGES.values()):
+        if (own := CONDA_FOLDER / "bin" / program).exists():  # The system's mysqld may be MariaDB.
+            return str(own)
+        raise MissingProgram(f"{program} is not installed. Put micromamba on PATH, and run: make test-servers")
     if path := which(program):
         return path
     names = [name for name, package in PACKAGES.items() if program in package.programs]
@@ -84,7 +78,10 @@ def in_ci() -> bool:
 def install(names: list[str]) -> bool:
     """Install what is missing, and say whether everything that the system offers is there now."""
     for name in filter(CONDA_PACKAGES.__contains__, names):
-        _try_conda_forge(name)
+        try:
+            _install_from_conda_forge(name)
+        except (OSError, subprocess.CalledProcessError) as error:
+            print(f"{name} could not be installed, which takes micromamba: {error}", file=sys.stderr)
     if missing := _missing(names):
         _try_to_install(missing)
     for name in (missing := _missing(names)):
@@ -101,15 +98,41 @@ def _missing(names: list[str]) -> list[str]:
     return [name for name in names if name in PACKAGES and not all(map(which, PACKAGES[name].programs))]
 
 
-def _try_conda_forge(name: str) -> None:
-    (program, package), folder = CONDA_PACKAGES[name], CONDA_FOLDER / name
-    if (folder / "bin" / program).exists():
+def _install_from_conda_forge(name: str) -> None:
+    """Ends by writing a script that starts the program, so an installation that was cut short is done again."""
+    program, package = CONDA_PACKAGES[name]
+    script = CONDA_FOLDER / "bin" / program
+    if script.exists():
         return
-    command = ["micromamba", "create", "-qy", "-p", str(folder), "--override-channels", "-c", "conda-forge", package]
-    if not shutil.which("micromamba"):
-        print(f"{name} needs micromamba to install, so its tests are skipped.", file=sys.stderr)
-    elif subprocess.run(command, check=False).returncode:
-        print(f"conda-forge gave no {package} for this machine, so its tests are skipped.", file=sys.stderr)
+    script.parent.mkdir(parents=True, exist_ok=True)
+    folder = CONDA_FOLDER / name
+    create = ["micromamba", "create", "-qy", "-p", str(folder), "--override-channels", "-c", "conda-forge", package]
+    start = [str(folder / "bin" / program)]
+    if sys.platform == "linux" and platform.machine() != "x86_64":
+        # Builds for Arm are not always to be had, so this emulates the one for x86-64, with that system's C library.
+        create = ["env", "CONDA_OVERRIDE_GLIBC=2.36", *create, "sysroot_linux-64", "--platform", "linux-64"]
+        start = [_emulator(), "-L", str(folder / "x86_64-conda-linux-gnu" / "sysroot"), *start]
+    subprocess.run(create, check=True)
+    script.write_text(f'#!/bin/sh\nexec {shlex.join(start)} "$@"\n')
+    script.chmod(0o755)
+
+
+def _emulator() -> str:
+    """Unpacked from Debian's package. Installing that would change how the whole machine runs foreign programs."""
+    own = CONDA_FOLDER / "bin" / "qemu-x86_64-static"
+    if not own.exists():
+        with tempfile.TemporaryDirectory() as folder:
+            # A fresh machine has no package lists, and only root may write the system's.
+            Path(folder, "partial").mkdir()
+            apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={folder}", "-o", f"Dir::Cache={folder}"]
+            apt += ["-o", "APT::Sandbox::User=root"]
+            subprocess.run([*apt, "update"], check=True)
+            # From Debian 13 on, the second package only has links to the programs of the first.
+            subprocess.run([*apt, "download", "qemu-user", "qemu-user-static"], cwd=folder, check=True)
+            for archive in Path(folder).glob("*.deb"):
+                subprocess.run(["dpkg-deb", "-x", archive, folder], check=True)
+            shutil.copy(Path(folder, "usr", "bin", own.name), own)
+    return str(own)
 
 
 def _try_to_install(names: list[str]) -> None:

@@ -76,7 +76,7 @@ class Server:
                 raise RuntimeError(f"{command[0]} failed:\n{self.log}")
             self._prepared = True
             self._process = self._spawn([*self._command(), *self.args])
-            wait_until(self._is_ready, f"{type(self).__name__} to start")
+            wait_until(self._is_ready, f"{type(self).__name__} to start", seconds=300)
         return self
 
     def stop(self, *, kill: bool = False) -> None:
@@ -305,6 +305,10 @@ class MySQLServer(MariaDBServer):
 
     def _command(self) -> list[str]:
         return [find("mysqld"), *self._settings(), *self._address()]
+
+
+if os.environ.get("IDEM_TEST_MYSQL"):  # `make test-servers` runs MariaDB's transaction tests on MySQL too.
+    MariaDBServer = MySQLServer
 
 
 def _send(pids: list[int], number: int) -> None:
