@@ -15,6 +15,8 @@ import standardwebhooks
 import stripe
 from flask import abort, redirect
 from freezegun import freeze_time
+from slack_sdk.signature import SignatureVerifier
+from twilio.request_validator import RequestValidator
 
 from flask_idem import current_claim, webhook
 from flask_idem.testing import crash, race
@@ -52,11 +54,18 @@ def from_shopify(config, id, body, age):
     return "/webhooks/shopify", headers
 
 
-senders = pytest.mark.parametrize("sender", [from_standard, from_stripe, from_github, from_shopify])
+def from_slack(config, id, body, age):
+    at = str(int(time.time()) - age)
+    signature = SignatureVerifier(config["SLACK_SECRET"]).generate_signature(timestamp=at, body=body)
+    return "/webhooks/slack", {"X-Slack-Request-Timestamp": at, "X-Slack-Signature": signature}
 
 
-def delivery(sender, config, id="evt_1", attempt=1):
-    body = json.dumps({"id": id, "object": "event", "type": "paid", "attempt": attempt})
+senders = pytest.mark.parametrize("sender", [from_standard, from_stripe, from_github, from_shopify, from_slack])
+
+
+def delivery(sender, config, id="evt_1", attempt=1, object="event"):
+    for_slack = {"event_id": id, "event": {"type": "message"}}
+    body = json.dumps({"id": id, "object": object, "type": "paid", "attempt": attempt, **for_slack})
     path, headers = sender(config, id, body, 100 - attempt)
     return path, {"data": body, "headers": {**headers, "Content-Type": "application/json"}}
 
@@ -106,6 +115,33 @@ def test_a_forgery_uses_up_no_id_and_learns_of_none(page, sender, signature):
         204,
         401,
     ]
+
+
+def test_stripes_thin_event_is_saved_once(page):
+    assert [page.deliver(from_stripe, object="v2.core.event") for _ in range(2)] == [204, 200]
+
+
+def test_an_old_signature_from_stripe_is_refused(page):
+    assert page.deliver(from_stripe, attempt=-300) == 401
+
+
+def test_slacks_handshake_gets_its_challenge(page):
+    body = json.dumps({"type": "url_verification", "challenge": "abc"})
+    path, headers = from_slack(page.app.config, None, body, 0)
+    response = page.app.test_client().post(path, data=body, headers=headers, content_type="application/json")
+    assert (response.json, saved(page)) == ({"challenge": "abc"}, 0)
+
+
+def test_twilio_gets_its_twiml_again_and_a_forgery_does_not(page):
+    url = "http://localhost/webhooks/twilio"
+    signature = RequestValidator(page.app.config["TWILIO_TOKEN"]).compute_signature(url, {"Body": "tea"})
+    headers = {"X-Twilio-Signature": signature, "I-Twilio-Idempotency-Token": "one"}
+    first, again, forged = (
+        page.app.test_client().post(url, data={"Body": text}, headers=headers, environ_base={"REMOTE_ADDR": address})
+        for text, address in [("tea", "127.0.0.1"), ("tea", "127.0.0.2"), ("cocoa", "127.0.0.1")]
+    )
+    assert "<Message>" in first.text
+    assert (again.text, again.mimetype, forged.status_code, saved(page)) == (first.text, "text/xml", 401, 1)
 
 
 def test_githubs_published_signature(page):
@@ -195,8 +231,8 @@ def test_a_killed_event_runs_again_without_a_transaction():
     assert [app.deliver() for _ in range(2)] == [204, 200]
 
 
-def test_an_id_is_kept_for_seven_days_whatever_the_app_asks_of_its_own_clients():
+def test_an_id_is_kept_for_35_days_whatever_the_app_asks_of_its_own_clients():
     app = receiver(succeed, succeed, ttl=60, key_pattern="[0-9]+", max_key_length=3, scope=lambda: None)
     with freeze_time() as clock:
-        statuses = [clock.tick(timedelta(days=days)) and app.deliver() for days in (0, 6.9, 0.2)]
+        statuses = [clock.tick(timedelta(days=days)) and app.deliver() for days in (0, 34.9, 0.2)]
     assert statuses == [204, 200, 204]
