@@ -13,6 +13,7 @@ from celery import Celery
 from flask import Flask
 
 from flask_idem import Idempotency, IdempotencyError
+from flask_idem.contrib.celery import OnceTask
 from tests.support.fixtures import running
 from tests.support.gunicorn import ROOT
 from tests.support.processes import children, wait_until
@@ -22,8 +23,8 @@ CELERY = "worker -c 2 --max-tasks-per-child 1 --without-mingle --without-gossip 
 
 
 class OnCelery:
-    def __init__(self, url):
-        self.command = ["-c", f"from tests.support.tasks import *; make_celery().worker_main({CELERY.split()})"]
+    def __init__(self, url, command=CELERY):
+        self.command = ["-c", f"from tests.support.tasks import *; make_celery().worker_main({command.split()})"]
         self._client = Celery(broker=url, backend=url, set_as_current=False)
 
     def send(self, task, *args):
@@ -117,3 +118,40 @@ def test_a_killed_task_that_is_not_resumable_waits_for_an_operator(queue):
 def test_a_result_that_the_store_was_slow_to_take_is_not_lost(queue):
     assert queue.send("ship_at_most_once", "stalled", 1)() == "x"
     assert queue.key("stalled").state == "done"
+
+
+@pytest.mark.parametrize("waits", [1, 6])
+def test_waiting_for_a_key_leaves_celery_all_its_retries_in_this_call_and_the_next(waits):
+    with running(RedisServer()) as server:
+        # One process runs every call, as a lowered max_retries would stay in that process.
+        queue = OnCelery(server.url, CELERY.replace("-c 2 --max-tasks-per-child 1", "--pool solo"))
+        client = redis.Redis.from_url(server.url)
+        idem = Idempotency(app := Flask(__name__), store=server.url)
+
+        @idem.once("flaky", key=lambda order, failures: order, on_error="release")
+        def hold_the_key(order, failures) -> int:
+            outcomes.append(queue.send("flaky", order, failures))
+            wait_until(lambda: int(client.get(f"retried:{order}") or 0) >= waits, "the task to wait", 60)
+            raise InterruptedError
+
+        outcomes = []
+        with working(queue.command, STORE=server.url, QUEUE=server.url), app.app_context():
+            with pytest.raises(InterruptedError):
+                hold_the_key("busy", 3)
+            assert (outcomes[0](), queue.send("flaky", "later", 3)()) == (4, 4)
+            with pytest.raises(ConnectionError):
+                queue.send("flaky", "hopeless", 4)()
+
+
+@pytest.mark.parametrize("call", [lambda task: task(), lambda task: task.apply().get()], ids=["directly", "eagerly"])
+def test_outside_a_worker_a_busy_key_is_raised(call):
+    idem = Idempotency(app := Flask(__name__), store="memory://")
+
+    @Celery(broker="memory://", set_as_current=False).task(base=OnceTask, shared=False)
+    @idem.once("itself", key=lambda: "one")
+    def task() -> None:
+        task()
+
+    with app.app_context(), pytest.raises(IdempotencyError) as raised:
+        call(task)
+    assert raised.value.reason == "in_progress"

@@ -1,9 +1,7 @@
 """Tasks for real Celery and RQ workers. Each effect is an entry in a list on the queue's Redis."""
 
 import os
-import re
 import time
-from pathlib import Path
 
 import redis
 from flask import Flask
@@ -45,13 +43,22 @@ def ship_at_most_once(order, size) -> str:
     return work(order, size)
 
 
-def make_celery():
-    """With the manual's own recipe."""
-    from celery import Celery
+@idem.once("flaky", key=lambda order, failures: order, on_error="release")
+def flaky(order, failures) -> int:
+    tries = queue.rpush(f"effects:{order}", "try")
+    if tries <= failures:
+        raise ConnectionError
+    return tries
 
-    page = (Path(__file__).parents[2] / "docs/functions.md").read_text(encoding="utf-8")
-    exec(re.search(r"```python\n(from celery import Task.*?)```", page, re.DOTALL)[1], recipe := {})
+
+def make_celery():
+    from celery import Celery, signals
+
+    from flask_idem.contrib.celery import OnceTask
+
     celery = Celery(broker=os.environ["QUEUE"], backend=os.environ["QUEUE"])
     for task in (ship, ship_at_most_once):
-        celery.task(task, name=task.__name__, base=recipe["OnceTask"], default_retry_delay=0.3)
+        celery.task(task, name=task.__name__, base=OnceTask, default_retry_delay=0.3)
+    celery.task(flaky, name="flaky", base=OnceTask, default_retry_delay=0.05, autoretry_for=[Exception], max_retries=3)
+    signals.task_retry.connect(lambda request, **_: queue.incr(f"retried:{request.args[0]}"), weak=False)
     return celery

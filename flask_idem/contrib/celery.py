@@ -1,0 +1,41 @@
+"""A base class for Celery tasks under ``@idem.once``."""
+
+from functools import wraps
+from typing import Any
+
+from celery import Task  # type: ignore[import-untyped]
+from celery.exceptions import Retry  # type: ignore[import-untyped]
+
+from ..errors import IdempotencyError
+
+
+class OnceTask(Task):  # type: ignore[misc]
+    """Sends its message again, ``default_retry_delay`` seconds later, while the key is busy or the store is down::
+
+        @celery.task(base=OnceTask)
+        @idem.once("ship")
+        def ship(order_id): ...
+
+    Waiting uses none of the task's own retries. The message is also delivered again if its worker dies.
+    """
+
+    acks_late = True
+    reject_on_worker_lost = True
+    default_retry_delay = 10
+
+    def __init__(self) -> None:
+        run = self.run  # type: ignore[has-type]
+
+        # Celery later puts autoretry_for around this wrapper, so autoretry_for=[Exception] never sees a busy key.
+        @wraps(run)
+        def run_or_wait(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return run(*args, **kwargs)
+            except IdempotencyError as refusal:
+                if not refusal.retry_after or self.request.called_directly or self.request.is_eager:
+                    raise
+                # Task.retry would count this as a retry, and keep a raised max_retries for the task's later calls.
+                self.signature_from_request(countdown=self.default_retry_delay).apply_async()
+                raise Retry(exc=refusal, when=self.default_retry_delay) from None
+
+        self.run = run_or_wait
