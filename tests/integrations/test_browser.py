@@ -1,4 +1,4 @@
-"""Forms, htmx and other origins in headless Chromium, under a strict Content-Security-Policy."""
+"""Forms, htmx, Turbo, fetch and other origins in headless Chromium, under a strict Content-Security-Policy."""
 
 import json
 import threading
@@ -332,6 +332,56 @@ def test_another_page_between_two_tries_changes_nothing(browser, serve):
     assert (browser.current_url, site.runs) == (f"{site.url}/?order=2", ["right", "here"])
 
 
+# Web components
+
+COMPONENTS = """
+const root = document.querySelector("div")?.attachShadow({mode: "open"});
+root?.append(document.querySelector("template").content);
+window.form = (root ?? document).querySelector("form");
+customElements.define("x-field", class extends HTMLElement {
+  static formAssociated = true;
+  #internals = this.attachInternals();
+  set value(text) { this.#internals.setFormValue(text); }
+});
+"""
+IN_SHADOW = "<div %s></div><template><form method=post action=/save><input name=text>%s</form></template>"
+WAYS = {
+    "click": lambda browser: browser.execute_script("return form.querySelector('button')").click(),
+    "enter": lambda browser: browser.execute_script("return form.text").send_keys(Keys.ENTER),
+    "submit": lambda browser: browser.execute_script("form.submit()"),
+    "requestSubmit": lambda browser: browser.execute_script("form.requestSubmit()"),
+}
+
+
+@pytest.mark.parametrize(
+    ("body", "way"),
+    [
+        *((IN_SHADOW % ("", "<button>Save</button>" * (way == "click")), way) for way in WAYS),
+        ("<form method=post action=/save><x-field name=text></x-field><button>Save</button></form>", "click"),
+    ],
+    ids=[*WAYS, "custom element"],
+)
+def test_a_web_components_form_is_replayed_until_it_is_edited(browser, serve, body, way):
+    site = serve(site_with(body, COMPONENTS))
+    browser.get(f"{site.url}/page")
+    for text, saved in [("tea", 1), ("tea", 1), ("cocoa", 2)]:
+        browser.execute_script("form.elements.text.value = arguments[0]", text)
+        with browser.leaving():
+            WAYS[way](browser)
+        assert browser.current_url == f"{site.url}/?saved={saved}"
+        browser.back()
+        browser.wait_for("window.form")
+    assert site.runs == ["tea", "cocoa"]
+
+
+def test_a_shadow_roots_host_can_opt_out(browser, serve):
+    site = serve(site_with(IN_SHADOW % ("data-no-idempotency", ""), COMPONENTS))
+    browser.get(f"{site.url}/page")
+    with browser.leaving():
+        WAYS["enter"](browser)
+    assert site.network.posts == [(None, None)]
+
+
 # htmx
 
 LIST = """<script src=/htmx.js></script><ul></ul>
@@ -354,10 +404,10 @@ def htmx(request):
     return installed(request.param)
 
 
-def installed(package):
+def installed(package, script="htmx.min.js"):
     with needing_programs():
-        if not (path := PACKAGES / package / "dist" / "htmx.min.js").exists():
-            raise MissingProgram("htmx is not installed. Run: make node_modules")
+        if not (path := PACKAGES / package / "dist" / script).exists():
+            raise MissingProgram(f"{package} is not installed. Run: make node_modules")
     return path
 
 
@@ -434,6 +484,20 @@ def test_another_item_that_is_sent_before_the_answer_is_not_dropped(browser, ope
             browser.fill(text=text + Keys.ENTER)
     browser.wait_for("ended === 2")
     assert items(browser) == site.runs == ["tea", "cocoa"]
+
+
+@pytest.mark.parametrize(("texts", "runs"), [("ab", "ab"), ("aa", "a")])
+def test_a_second_click_is_dropped_only_if_its_hx_vals_are_the_same(browser, open_list, texts, runs):
+    button = "<button id=vals hx-post=/add hx-vals='js:{text: window.text}' hx-target=ul hx-swap=beforeend>Go</button>"
+    site = open_list(body=LIST + button, policy=STRICT.replace("script-src", "script-src 'unsafe-eval'"))
+    with site.network.holding() as held:
+        for text in texts:
+            browser.execute_script("window.text = arguments[0]; document.querySelector('#vals').click()", text)
+            assert held.wait(30)
+    browser.wait_for(f"document.querySelectorAll('li').length >= {len(runs)} && {SETTLED}")
+    browser.execute_script("window.text = 'z'; document.querySelector('#vals').click()")
+    browser.wait_for("document.querySelector('ul').textContent.includes('z')")
+    assert items(browser) == site.runs == [*runs, "z"]
 
 
 def test_an_htmx_request_keeps_its_key_until_it_succeeds(browser, open_list):
@@ -530,6 +594,174 @@ def test_the_examples_cart_counts_each_click_and_orders_once(browser, shop):
     browser.double_click(shop.network, "#order")
     assert (browser.one("[role=status]").text, browser.one("#lines").text) == ("Order 1: 4 tea", "Your cart is empty.")
     assert database.execute("SELECT item, quantity FROM orders", app=shop) == [{"item": "tea", "quantity": 4}]
+
+
+# Turbo
+
+TURBO = "<script src=/turbo.js></script><ul id=list></ul>"
+COUNT_SUBMISSIONS = "window.ended ??= (addEventListener('turbo:submit-end', () => window.ended++), 0);"
+STREAM = "<turbo-stream action=append target=list><template><li>%s</li></template></turbo-stream>"
+
+
+@pytest.fixture
+def open_turbo(browser, serve):
+    def open_turbo(body):
+        turbo = installed("@hotwired/turbo", "turbo.es2017-umd.js")
+        site = site_with(TURBO + body, COUNT_SUBMISSIONS)
+        site.get("/turbo.js", endpoint="turbo")(lambda: send_file(turbo))
+
+        @site.post("/add")
+        @idempotent
+        def add():
+            site.runs.append(request.form["text"])
+            return STREAM % request.form["text"], {"Content-Type": "text/vnd.turbo-stream.html"}
+
+        browser.get(f"{serve(site, TO_ANYWHERE).url}/page")
+        return site
+
+    return open_turbo
+
+
+def test_a_turbo_form_keeps_its_key_until_its_answer_is_shown(browser, open_turbo):
+    site = open_turbo(FORM % "{{ idempotency_field() }}")
+    browser.execute_script("addEventListener('turbo:before-render', (event) => event.preventDefault())")
+    browser.fill(text="tea")
+    with site.network.losing_answers():
+        press(browser, "button")
+    for _ in range(2):
+        press(browser, "button")
+    [(in_header, in_form)] = set(site.network.posts)
+    assert (site.runs, in_header) == (["tea"], in_form)
+
+
+def test_a_turbo_form_is_new_after_each_page_that_it_led_to(browser, open_turbo):
+    site = open_turbo(FORM % "")
+    for saved in 1, 2:
+        browser.fill(text="tea")
+        press(browser, "button")
+        browser.wait_for(f"location.search === '?saved={saved}' && document.querySelector('#state')")
+        browser.back()
+    assert site.runs == ["tea", "tea"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "<form method=post action=/add><button id=go name=text value=tea>Add</button></form>",
+        "<a id=go href=/add?text=tea data-turbo-method=post data-turbo-stream>Add</a>",
+    ],
+    ids=["form", "link"],
+)
+def test_each_turbo_stream_happens_once(browser, open_turbo, body):
+    site = open_turbo(body)
+    with site.network.losing_answers():
+        press(browser, "#go")
+    for count in 1, 2:
+        press(browser, "#go")
+        browser.wait_for(f"document.querySelectorAll('li').length === {count}")
+    assert site.runs == ["tea", "tea"]
+
+
+def test_another_button_of_a_turbo_form_is_another_request(browser, open_turbo):
+    buttons = "<button id=yes name=text value=yes>Yes</button><button id=no name=text value=no>No</button>"
+    site = open_turbo(f"<form method=post action=/add>{buttons}</form>")
+    with site.network.losing_answers():
+        press(browser, "#yes")
+    press(browser, "#no")
+    assert site.runs == ["yes", "no"]
+
+
+def test_the_second_half_of_a_double_click_sends_no_turbo_form(browser, open_turbo):
+    site = open_turbo(FORM.replace("/save", "/add") % "")
+    for text in "tea", "last":
+        browser.fill(text=text)
+        press(browser, "button")
+        browser.wait_for(f"list.textContent.includes('{text}')")
+        browser.execute_script("document.querySelector('button').dispatchEvent(new MouseEvent('click', {detail: 2}))")
+    assert items(browser) == site.runs == ["tea", "last"]
+
+
+def test_turbo_adds_no_key_to_a_form_that_opts_out(browser, open_turbo):
+    site = open_turbo(f"<div data-no-idempotency>{FORM % ''}</div>")
+    press(browser, "button")
+    assert site.network.posts == [(None, None)]
+
+
+# idempotentFetch
+
+CALL = """
+const [url, options, done = (result) => window.result = result] = arguments;
+const body = new FormData();
+body.set("text", "tea");
+if (options.signal) options.signal = AbortSignal.abort();
+idempotentFetch(url, {body, ...options}).then(
+  async (response) => done([response.status, await response.text()]),
+  (error) => done(error.name),
+);
+"""
+
+
+@pytest.fixture
+def api(browser, serve):
+    """Its /add gives the answers in ``api.answers`` before it lets a request through."""
+    site = site_with("")
+    site.answers = []
+    site.post("/add", endpoint="add")(lambda: site.runs.append(request.form["text"]) or str(len(site.runs)))
+    site.idem.cover("add")
+    serve(site, TO_ANYWHERE)
+    site.before_request(lambda: site.answers.pop(0) if site.answers and request.path == "/add" else None)
+    site.call = lambda url="/add", **options: browser.execute_async_script(CALL, url, options)
+    browser.get(f"{site.url}/page")
+    return site
+
+
+def test_a_fetch_is_retried_under_one_key_and_the_next_has_another(api):
+    api.answers.append(("", 503))
+    api.network.losses = 2
+    assert api.call() == [200, "1"]
+    assert (len(api.network.posts), len(set(api.network.posts))) == (3, 1)
+    assert api.call() == [200, "2"]
+
+
+def test_a_fetch_waits_for_the_same_call_in_progress(browser, api):
+    with api.network.holding(until_posts=3) as held:
+        browser.execute_script(CALL, "/add", {})
+        assert held.wait(30)
+        assert api.call() == [200, "1"]
+    assert browser.wait_for("window.result") == [200, "1"]
+
+
+def test_a_fetch_that_gave_up_keeps_its_key_for_the_next_call(api):
+    with api.network.losing_answers():
+        assert api.call(patience=1) == "TypeError"
+    assert api.call() == [200, "1"]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        ("", 503, {"Retry-After": "600"}),
+        ("", 503, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}),
+        ({"reason": "outcome_unknown"}, 409),
+        ("Taken", 409),
+    ],
+)
+def test_a_fetch_returns_an_answer_that_is_final_or_asks_for_too_long_a_wait(api, answer):
+    api.answers.append(answer)
+    assert (api.call()[0], api.runs) == (answer[1], [])
+
+
+def test_a_fetch_keeps_the_pages_own_key_and_signal(api):
+    assert [api.call(headers={"Idempotency-Key": "own"}) for _ in range(2)] == [[200, "1"]] * 2
+    assert api.call(signal=True) == "AbortError"
+
+
+def test_a_fetch_never_reaches_another_origin(serve, api):
+    other = make_app()
+    other.post("/add")(cross_origin()(lambda: ""))
+    url = f"{serve(other).url}/add"
+    api.answers.append(redirect(url, 307))
+    assert (api.call(url), api.call(patience=0), other.network.posts) == ("TypeError", "TypeError", [])
 
 
 # Flask-Admin

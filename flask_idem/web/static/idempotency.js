@@ -1,4 +1,4 @@
-// Flask-Idem: gives a key to each POST form, and to each htmx or jQuery request that may change something.
+// Flask-Idem: gives a key to each POST form, and to each htmx, Turbo or jQuery request that may change something.
 (() => {
   "use strict";
 
@@ -18,19 +18,24 @@
     return map.get(name);
   }
 
+  const optsOut = (element) =>
+    element && (element.closest("[data-no-idempotency]") || optsOut(element.getRootNode().host));
+
   function wantsKey(method, url, element) {
     return /^(post|put|patch|delete)$/i.test(method) &&
       new URL(url || location.href, document.baseURI).origin === location.origin &&
-      !element?.closest("[data-no-idempotency]");
+      !optsOut(element);
   }
 
   const asText = (...parts) => JSON.stringify(parts, (_, part) => part instanceof File ? [part.name, part.size] : part);
 
   // Only what the visitor typed or chose makes a new request: a script may put a fresh card token into each click.
-  function chosen(entries) {
-    const unseen = "[type=hidden], [hidden], [name*=captcha i]";
-    const controls = document.querySelectorAll(`:is(input, select, textarea, button)[name]:not(${unseen})`);
-    const visible = new Set(Array.from(controls, (control) => control.getAttribute("name")));
+  function chosen(entries, element) {
+    const seen = "[name]:not([type=hidden], [hidden], [name*=captcha i])";
+    const controls = [document, element.getRootNode()]
+      .flatMap((root) => [...root.querySelectorAll(seen)])
+      .filter((named) => named.matches("input, select, textarea, button") || named.constructor.formAssociated);
+    const visible = new Set(controls.map((control) => control.getAttribute("name")));
     return [...entries].filter(([name]) => visible.has(name));
   }
 
@@ -68,25 +73,45 @@
     for (const [name, last] of JSON.parse(storage.getItem(storageName())) ?? []) sent.set(name, last);
   });
   on("pageshow", (event) => event.persisted && unanswered.clear());
-  on("submit", (event) => submission = event);
 
-  const submit = HTMLFormElement.prototype.submit; // It fires no submit event.
-  HTMLFormElement.prototype.submit = function () {
-    submission = { target: this };
-    submit.call(this);
-  };
+  // The events of a form in a shadow root never leave that root, so each root needs the listeners too.
+  function watch(root) {
+    root.addEventListener("submit", noteSubmission, true);
+    root.addEventListener("formdata", addKey, true);
+  }
 
-  on("formdata", ({ target: form, formData }) => {
+  watch(globalThis);
+  for (const type of ["click", "keydown"]) {
+    on(type, (event) => event.composedPath().filter((node) => node instanceof ShadowRoot).forEach(watch));
+  }
+  for (const method of ["submit", "requestSubmit"]) {
+    const original = HTMLFormElement.prototype[method];
+    HTMLFormElement.prototype[method] = function (...parameters) {
+      watch(this.getRootNode());
+      if (method === "submit") submission = { form: this, event: {} }; // submit() fires no submit event.
+      original.apply(this, parameters);
+    };
+  }
+
+  function noteSubmission(event) {
+    submission = { form: event.target, event };
+  }
+
+  // A custom element may keep its password input in its shadow root.
+  const isPassword = (control) => control.type === "password" || control.shadowRoot?.querySelector("[type=password]");
+
+  function addKey({ target: form, formData }) {
     // A script's own new FormData(form) comes here too, and we would never learn of its answer.
-    if (submission?.target !== form || submission.eventPhase || submission.defaultPrevented) return;
-    const { submitter } = submission;
+    if (submission?.form !== form || submission.event.eventPhase || submission.event.defaultPrevented) return;
+    const { submitter } = submission.event;
     submission = null;
     const attribute = (name) => submitter?.getAttribute(`form${name}`) ?? form.getAttribute(name);
     if (!/^post$/i.test(attribute("method")) || !wantsKey("post", attribute("action"), form)) return;
 
     const name = nameOf(form), last = sent.get(name);
-    const passwords = Array.from(form.elements).filter(({ type }) => type === "password");
-    const typed = chosen(formData).filter(([name]) => !passwords.some((password) => password.name === name));
+    const passwords = Array.from(form.elements).filter(isPassword);
+    const secretNames = passwords.map((password) => password.getAttribute("name"));
+    const typed = chosen(formData, form).filter(([name]) => !secretNames.includes(name));
     const content = hash(asText(attribute("action"), typed));
     if (!unanswered.has(name) && content !== last?.content) {
       // The field's key is never used, since a cache may have given the same page to another visitor.
@@ -94,7 +119,7 @@
       withStorage((storage) => storage.setItem(storageName(), JSON.stringify([...sent])));
     }
     formData.set(field, remembered(unanswered, name, () => withPasswords(sent.get(name).key, passwords)));
-  });
+  }
 
   // Not even a hash of a password is kept. It changes the key's last digits, so another password is another request.
   function withPasswords(key, passwords) {
@@ -141,7 +166,8 @@
   }
 
   on("click", (event) => {
-    if (event.target.form) nameOf(event.target.form); // It may be new, and about to get a card token.
+    const [{ form }] = event.composedPath();
+    if (form) nameOf(form); // It may be new, and about to get a card token.
     isSecondClick = event.detail > 1;
     setTimeout(() => isSecondClick = false);
   });
@@ -149,22 +175,42 @@
   const isPress = (trigger) => trigger?.type === "click" || trigger?.type === "submit";
   const elementName = (element) => element && remembered(elementNames, element, newKey);
   const pressOf = (element, trigger, entries) =>
-    asText(elementName(element), elementName(trigger.submitter), chosen(entries));
+    asText(elementName(element), elementName(trigger.submitter), chosen(entries, element));
 
   // htmx would queue it, send it after the answer, and show the result twice.
   const isRepeat = (press, trigger) => inFlight.has(press) || (isSecondClick && trigger.type === "submit");
 
   // htmx 2 asks for confirmation before it queues a request, and gathers the values only afterwards.
-  function pressInHtmx2({ elt, verb, triggeringEvent }) {
-    const values = globalThis.htmx?.values(elt, verb) ?? new FormData(elt.closest("form") ?? undefined); // A bundle.
-    return pressOf(elt, triggeringEvent, values.entries());
-  }
+  const fieldsInHtmx2 = ({ elt, verb }) => [
+    ...(globalThis.htmx?.values(elt, verb) ?? new FormData(elt.closest("form") ?? undefined)).entries(), // A bundle.
+  ];
+  const pressInHtmx2 = (detail) => pressOf(detail.elt, detail.triggeringEvent, fieldsInHtmx2(detail));
+  const whenPressed = new WeakMap();
+  const hxVals = new WeakMap();
 
   on("htmx:confirm", (event) => {
     const { verb, path, elt, triggeringEvent: trigger } = event.detail;
-    if (isPress(trigger) && wantsKey(verb, path, elt) && isRepeat(pressInHtmx2(event.detail), trigger)) {
+    if (!isPress(trigger) || !wantsKey(verb, path, elt)) return;
+    const press = pressInHtmx2(event.detail);
+    // A queued request comes here again as it leaves the queue. What counts is how things stood at the click.
+    const byElement = remembered(whenPressed, trigger, () => new Map());
+    remembered(byElement, elt, () => ({ press, underWay: new Set(inFlight) }));
+    if (isRepeat(press, trigger)) {
       event.preventDefault();
       event.stopImmediatePropagation(); // The page's own dialog would send it after all.
+    }
+  });
+  // htmx 2 works out hx-vals only as a request leaves the queue, so a click that repeats those is dropped here.
+  on("htmx:configRequest", (event) => {
+    const { elt, formData, triggeringEvent: trigger } = event.detail;
+    const pressed = whenPressed.get(trigger)?.get(elt);
+    if (!pressed || !elt.closest("[hx-vals], [data-hx-vals]")) return;
+    const fields = fieldsInHtmx2(event.detail).map((entry) => asText(entry));
+    const values = asText([...formData].filter((entry) => !fields.includes(asText(entry))));
+    hxVals.set(event.detail, values);
+    if (pressed.underWay.has(pressed.press + values)) {
+      event.preventDefault();
+      event.stopImmediatePropagation();
     }
   });
   on("htmx:beforeSend", ({ detail: { xhr, requestConfig } }) => {
@@ -177,7 +223,9 @@
   addEventListener("htmx:configRequest", ({ detail: config }) => {
     const { verb, path, elt, formData, triggeringEvent: trigger } = config;
     if (!wantsKey(verb, path, elt)) return;
-    const request = isPress(trigger) ? pressInHtmx2(config) : asText(verb, path, [...formData]);
+    const request = isPress(trigger)
+      ? pressInHtmx2(config) + (hxVals.get(config) ?? "")
+      : asText(verb, path, [...formData]);
     requests.set(config, request);
     config.headers[header] = keyOf(request, originOf(elt, trigger, verb, path, formData));
     if (!config.useUrlParams) config.parameters[field] = config.headers[header];
@@ -186,7 +234,9 @@
     const { ctx } = event.detail, { sourceElement: element, sourceEvent: trigger } = ctx;
     const { method, action, headers, body } = ctx.request;
     if (!wantsKey(method, action, element)) return;
-    const request = isPress(trigger) ? pressOf(element, trigger, body) : asText(method, action, [...body]);
+    const request = isPress(trigger)
+      ? pressOf(element, trigger, body) + asText(ctx.vals)
+      : asText(method, action, [...body]);
     if (isPress(trigger) && isRepeat(request, trigger)) return event.preventDefault();
     requests.set(ctx, request);
     headers[header] = keyOf(request, originOf(element, trigger, method, action, body));
@@ -195,12 +245,80 @@
   on("htmx:before:request", ({ detail: { ctx } }) => requests.has(ctx) && inFlight.add(requests.get(ctx)));
   on("htmx:finally:request", ({ detail: { ctx } }) => settle(requests.get(ctx), "text" in ctx && ctx.response?.status));
 
+  // Turbo. A request is not known by its element, since a data-turbo-method link makes a new form for each click.
+
+  const unrendered = new Set();
+
+  on("submit", (event) => {
+    const attribute = (name) => event.target.getAttribute(name);
+    if (globalThis.Turbo && isSecondClick && wantsKey(attribute("method"), attribute("action"), event.target)) {
+      event.preventDefault();
+    }
+  });
+  on("turbo:submit-start", ({ detail: { formSubmission } }) => {
+    const { formElement: form, submitter, fetchRequest: { method, url, headers, body } } = formSubmission;
+    if (!wantsKey(method, url, form)) return;
+    const fields = [...new FormData(form), [submitter?.name, submitter?.value]];
+    const request = asText(method, url, nameOf(form), chosen(fields, form));
+    requests.set(formSubmission, request);
+    headers[header] ??= keyOf(request, originOf(form, { type: "submit" }, method, url, fields));
+    body.set?.(field, headers[header]);
+  });
+  // Turbo enables the button before it shows the answer. A click in between must still get the same key.
+  on("turbo:submit-end", ({ detail: { formSubmission, fetchResponse, success } }) => {
+    if (fetchResponse?.statusCode === 204) settle(requests.get(formSubmission), 204);
+    else if (success) unrendered.add(requests.get(formSubmission));
+  });
+  for (const type of ["turbo:render", "turbo:frame-render", "turbo:before-stream-render"]) {
+    on(type, () => {
+      for (const request of unrendered) settle(request, 200);
+      unrendered.clear();
+    });
+  }
+
+  // Requests that a script makes.
+
+  const callOf = (method, url, data) =>
+    asText(method, url, data instanceof Blob ? newKey() : data?.entries ? [...data] : data);
+
+  async function mayChange(response) {
+    if (response.status !== 409) return [502, 503, 504].includes(response.status);
+    const problem = await response.clone().json().catch(() => null);
+    return problem?.reason === "in_progress";
+  }
+
+  globalThis.idempotentFetch = async (url, { patience = 120, ...options } = {}) => {
+    // This mode also stops a redirect from taking the key to another origin.
+    const request = new Request(url, { method: "POST", ...options, mode: "same-origin" });
+    if (!wantsKey(request.method, request.url)) {
+      throw new TypeError("idempotentFetch sends only POST, PUT, PATCH and DELETE, to the page's own origin.");
+    }
+    const call = callOf(request.method, request.url, options.body);
+    if (!request.headers.has(header)) request.headers.set(header, keyOf(call));
+
+    const deadline = Date.now() + patience * 1000;
+    for (let pause = 500;; pause = Math.min(pause * 2, 8000)) {
+      let wait = pause;
+      try {
+        const response = await fetch(request.clone());
+        await response.clone().blob(); // An answer that breaks off is a lost answer.
+        settle(call, response.status);
+        const retryAfter = response.headers.get("Retry-After");
+        wait = Math.max(pause, retryAfter * 1000 || Date.parse(retryAfter) - Date.now() || 0);
+        if (!await mayChange(response) || Date.now() + wait > deadline) return response;
+      } catch (error) {
+        if (request.signal.aborted || Date.now() + wait > deadline) throw error;
+      }
+      await new Promise((resolve) => setTimeout(resolve, wait));
+    }
+  };
+
   function start() {
     for (const form of document.forms) nameOf(form);
     // A header that the caller sets comes later, and replaces this one.
     globalThis.jQuery?.ajaxPrefilter?.(({ type, url, data }, _, xhr) => {
       if (!wantsKey(type, url)) return;
-      const request = asText(type, url, data instanceof Blob ? newKey() : data?.entries ? [...data] : data);
+      const request = callOf(type, url, data);
       xhr.setRequestHeader(header, keyOf(request));
       xhr.always(() => settle(request, xhr.status));
     });
