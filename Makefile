@@ -56,10 +56,11 @@ test-browser: $(VENV)/.has-dev node_modules
 	$(BIN)/python -m tests.support.servers install chromium
 	$(PYTEST) -m browser $(ARGS)
 
-# Every "name>=version" in setup.py becomes "name==version".
+# Every "name>=version" in setup.py becomes "name==version", but for typing-extensions: at its floor, the tests would
+# get Pydantic 1 and an old Stripe SDK.
 test-lowest:
 	mkdir -p .venv-lowest
-	sed -n 's/.*"\([a-z][a-z-]*\)>=\([0-9.]*\)".*/\1==\2/p' setup.py > .venv-lowest/pins.txt
+	sed -n 's/.*"\([a-z][a-z-]*\)>=\([0-9.]*\)".*/\1==\2/p' setup.py | grep -v ^typing-ext > .venv-lowest/pins.txt
 	python=$$(.ci/python $(OLDEST)) && \
 	  PIP_CONSTRAINT=$(CURDIR)/.venv-lowest/pins.txt $(MAKE) .venv-lowest/.has-dev VENV=.venv-lowest PYTHON="$$python"
 	$(MAKE) test VENV=.venv-lowest
