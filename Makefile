@@ -6,8 +6,7 @@ OLDEST := $(firstword $(PYTHONS))
 NEWEST := $(lastword $(PYTHONS))
 # Tests spend much of their time waiting, so more processes than cores pay.
 WORKERS ?= 6
-# ddtrace's plugin would load Datadog into every test process, and with it its telemetry.
-PYTEST := $(BIN)/python -m pytest --dist worksteal -p no:ddtrace
+PYTEST := $(BIN)/python -m pytest --dist worksteal
 DENO := DENO_NO_UPDATE_CHECK=1 $(BIN)/deno
 SCRIPTS := flask_idem/web/static
 EVERYDAY := --ignore tests/servers --ignore tests/test_chaos.py --ignore tests/test_packaging.py

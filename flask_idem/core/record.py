@@ -59,6 +59,8 @@ class Record(Summary):
     later_proofs: dict[str, tuple[Proof, ...]] | None = None
     #: The name under which the response's cookies stay for a minute.
     cookies: str | None = None
+    #: A hash of the request's credentials, where a decorator may check those ahead of a scope function.
+    sender: bytes | None = None
 
     @property
     def is_resumable(self) -> bool:

@@ -33,7 +33,7 @@ from ..stores.work import watch_work
 from . import answers
 from .attempt import Attempt
 from .caller import Caller, scoped_caller
-from .callers.evidence import steady_entries
+from .callers.evidence import credentials_in, steady_entries
 from .callers.guessing import guess_caller
 from .cookies import cookies_for
 from .declaring.coverage import Route
@@ -167,6 +167,8 @@ class Gate:
         record = Record(
             self.key, self.request.method, path[:_MAX_STORED_PATH], self.fingerprint, (proof.hashes,), time()
         )
+        if not (self.placement.is_outermost or self.plan.guesses_caller):
+            record.sender = keyspace.mac(self.fingerprint, self.key, credentials_in(self.environ))
         pointers = []
         if "caller" in naming.scope_by:
             # The first part is what version 0.2.0 called this pointer. Its workers look for the same name.
@@ -268,6 +270,9 @@ class Gate:
             self.key, source = found
             outcome = self._ask_store(source) if self.vouches else None
             if outcome is None or outcome[0] in (Verdict.ABSENT, Verdict.REUSED):
+                return
+            # The refusal may be of a credential, which a scope function would take on trust.
+            if getattr(outcome[1].found, "sender", None) != outcome[1].record.sender:
                 return
             if outcome[0] is Verdict.UNKNOWN:
                 self.reporter.warn(_BEHIND_A_VALIDATOR)

@@ -173,12 +173,13 @@ def test_every_call_gives_up_on_a_frozen_server(database_url, connected, server,
     [("postgresql", "psycopg"), ("postgresql", "psycopg2"), ("mariadb", "pymysql")],
     indirect=["database_url"],
 )
-def test_idle_connections_that_a_firewall_forgot_cost_no_call(database_url, connected, server, driver):
+def test_idle_connections_that_a_firewall_forgot_cost_no_call(database_url, connected, server, driver, monkeypatch):
     with Proxy(server.port) as proxy, ThreadPoolExecutor(5) as threads:
         store, together = connected(proxy.reroute(database_url).replace("psycopg", driver), 6), threading.Barrier(5)
         list(threads.map(store._calls().run, [lambda line: together.wait(60)] * 5))
         proxy.forget()
-        time.sleep(1.1)  # Only a connection that has been idle for a second is pinged.
+        monkeypatch.setattr("flask_idem.stores.sql.calls._TRUSTED_SECONDS", 0.1)
+        time.sleep(0.2)
         assert [store.insert(name, TOKEN, 60) for name in "bcdef"] == [None] * 5
         assert [len(idle) for idle in store._calls().pool._idle.values()] == [1]
 

@@ -49,7 +49,7 @@ def streamed(stream, length=None, content_type="application/x-www-form-urlencode
 @pytest.mark.parametrize("reader", READERS)
 @pytest.mark.parametrize("in_hook", [False, True])
 def test_the_app_reads_the_body_as_it_likes(app, client, cover, in_hook, reader, size, chunked):
-    app.config["MAX_FORM_MEMORY_SIZE"] = None
+    app.request_class = type("Unlimited", (app.request_class,), {"max_form_memory_size": None})
     seen = []
     if in_hook:
         app.before_request(lambda: seen.append(READERS[reader]()))

@@ -116,3 +116,13 @@ def test_the_log_says_why_a_resumable_view_cannot_finish(caplog):
 def test_observing_changes_no_answer():
     site = Site(mode="observe")
     assert [fate(site.send()) for _ in range(2)] == [201, 400]
+
+
+@pytest.mark.parametrize("options", [{"scope": lambda: "ann"}, {"scope_by": ["endpoint"]}], ids=["scope", "no caller"])
+@pytest.mark.parametrize("header", ["Authorization", "X-Api-Key"])
+def test_a_refusal_may_be_of_the_credential_so_only_the_first_one_gets_the_replay(options, header):
+    site = Site(lambda: abort(422), **options)
+    site.send(headers={header: "Bearer good"})
+    assert site.send(headers={header: "Bearer forged"}).status_code == 422
+    assert site.send().status_code == 422
+    assert fate(site.send(headers={header: "Bearer good"})) == "replayed"

@@ -32,7 +32,7 @@ _PATIENCE = 5
 # Starting a thread costs about as much as a call, so each waits this long for another job.
 _LINGER_SECONDS = 1
 # A connection that has been idle for longer is pinged before its next call.
-_TRUSTED_SECONDS = 1
+_TRUSTED_SECONDS = 30
 
 
 class Calls:

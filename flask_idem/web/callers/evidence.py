@@ -64,6 +64,11 @@ def personal_names(names: tuple[str, ...]) -> list[str]:
     ]
 
 
+def credentials_in(environ: Mapping[str, object]) -> list[object]:
+    names = {"HTTP_AUTHORIZATION", "HTTP_COOKIE", *personal_names(tuple(environ))}
+    return [(name, environ.get(name)) for name in sorted(names)]
+
+
 def counts_in_format_1(name: str) -> bool:
     return bool(_PERSONAL_HEADER.search(name)) and not sounds_changing(name)
 
