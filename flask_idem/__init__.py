@@ -6,7 +6,7 @@ from .core.steps import StepError
 from .current import RUN_AGAIN, current_claim, is_replay
 from .errors import ConfigurationError, IdempotencyError, KeyStateError
 from .extension import Idempotency
-from .functions.operations import KeyRecord, StepRecord
+from .functions.keys import KeyRecord, StepRecord
 from .functions.steps import step
 from .web.declaring.declare import Blueprint, IdempotentMixin, exempt, idempotent, webhook
 from .web.request.keys import from_form, from_header, from_json, from_route

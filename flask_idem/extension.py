@@ -14,9 +14,11 @@ from .core.flows import around
 from .core.keeper import flush_at_exit
 from .core.shutdown import before_sigterm
 from .errors import ConfigurationError
+from .functions.keys import KeyRecord
 from .functions.once import Once
-from .functions.operations import KeyRecord, Operations
-from .layers import around_innermost
+from .functions.operations import Operations
+from .functions.resuming import Resumer
+from .functions.workflows import Workflow
 from .options import AppOptions, FunctionOptions, ViewOptions, parse_options, without_app_wide
 from .web.declaring.declare import declaration_of
 from .web.declaring.marks import Cover
@@ -131,14 +133,52 @@ class Idempotency:
         :raises ConfigurationError: From a call whose key holds ``None``, or whose arguments can't be compared.
         :raises ResultError: From a call whose result can't be encoded. It counts as run.
         """
-        if not isinstance(name, str) or not name.isprintable() or not name or not (key is None or callable(key)):
-            raise ConfigurationError("once takes a name and a key function: @idem.once('ship', key=lambda id: id).")
+        _check_name_and_key(name, key)
 
         def decorate(function: F) -> F:
             once = Once(function, name, key, dict(options), self._apps.current)
-            return around(around_innermost(function, once.watch), once.flow)  # type: ignore[return-value]
+            return around(once.function, once.flow)  # type: ignore[return-value]
 
         return decorate
+
+    def workflow(
+        self,
+        name: str,
+        *,
+        key: Callable[..., object] | None = None,
+        max_attempts: int = 10,
+        **options: Unpack[FunctionOptions],
+    ) -> Callable[[F], F]:
+        """Make a function of steps that :meth:`resume` can finish, even if its caller never comes back::
+
+            @idem.workflow("checkout")
+            def checkout(account: str, item: str) -> Receipt: ...
+
+        It is :meth:`once` with ``resumable=True`` and stored arguments. It runs in an app context, with no request.
+
+        :param name: Part of each stored name, and how a resumer finds the function.
+        :param key: As for :meth:`once`. Without it, a call under a claim belongs to that claim.
+        :param max_attempts: After this many, it waits for a person.
+        :raises ResultError: From a call whose arguments can't be stored. Nothing has run.
+        """
+        _check_name_and_key(name, key)
+
+        def decorate(function: F) -> F:
+            workflow = Workflow(function, name, key, dict(options), self._apps.current, max_attempts)
+            return around(workflow.function, workflow.flow)  # type: ignore[return-value]
+
+        return decorate
+
+    def resume(self, key: str | KeyRecord | None = None, *, now: bool = False) -> list[KeyRecord]:
+        """Make one attempt at each workflow that failed or whose worker died: ``idem.resume()``.
+
+        :param key: Only this one, and at once.
+        :param now: Leave no pause after a workflow's last attempt.
+        :returns: The record of each one that was tried, as it then stands.
+        :raises KeyStateError: That key is missing, or is no workflow.
+        :raises NotImplementedError: There is no ``key``, and the store can't list its keys, as memcached can't.
+        """
+        return list(Resumer(self._apps.current()).resume(key, now=now))
 
     def keys(self, state: str | None = None) -> Iterator[KeyRecord]:
         """The live keys, in no order: ``for key in idem.keys("unknown"): ...``. It goes through the whole store.
@@ -156,14 +196,15 @@ class Idempotency:
         """
         return self._operations().key(id)
 
-    def settle(self, id: str | KeyRecord, response: Any) -> None:
+    def settle(self, id: str | KeyRecord, response: Any, *, step: str | None = None) -> None:
         """Make an unknown key done, so that its retries get this answer: ``idem.settle(id, ({"paid": True}, 201))``.
 
         :param id: The key's id, or its record. With the record, nothing happens if the key has changed since.
-        :param response: Anything that a view may return. For a function's key, its result.
+        :param response: Anything that a view may return. For a function's key or a step, its result.
+        :param step: Settle only this step, which was cut off. A retry or a resumer then does the remaining ones.
         :raises KeyStateError: The key is missing, running or done, or changed meanwhile.
         """
-        self._operations().settle(id, response)
+        self._operations().settle(id, response, step)
 
     def release(self, id: str | KeyRecord) -> None:
         """Let the next retry run: ``idem.release(id)``. Finished steps stay finished, and one that was cut off runs.
@@ -175,3 +216,8 @@ class Idempotency:
 
     def _operations(self) -> Operations:
         return Operations(self._apps.current())
+
+
+def _check_name_and_key(name: object, key: object) -> None:
+    if not isinstance(name, str) or not name.isprintable() or not name or not (key is None or callable(key)):
+        raise ConfigurationError("once takes a name and a key function: @idem.once('ship', key=lambda id: id).")

@@ -31,6 +31,7 @@ class Reporter(Struct, eq=False):
     detached: bool = False
     claimed_at: float = 0.0
     store_has_failed: bool = False
+    outcome: str | None = None
 
     def __str__(self) -> str:
         return f"{self.method} {self.endpoint}: key {self.key!r} (id {self.id})"
@@ -41,6 +42,7 @@ class Reporter(Struct, eq=False):
             self._send(signals.key_claimed, signals.KeyClaimed, attempt)
 
     def settled(self, outcome: str) -> None:
+        self.outcome = outcome
         if outcome in _WARNINGS:
             self.warn(_WARNINGS[outcome])
         if signals.key_settled.receivers:
@@ -63,6 +65,13 @@ class Reporter(Struct, eq=False):
     def store_failed(self, operation: str, error: Exception) -> None:
         self.store_has_failed = True
         self._send(signals.cache_failed, signals.CacheFailed, operation, error)
+
+    def resumed(self, attempt: int, outcome: str) -> None:
+        self._send(signals.workflow_resumed, signals.WorkflowResumed, attempt, outcome)
+
+    def stuck(self, reason: str) -> None:
+        logger.error("%s waits for a person: %s. See: flask idem show %s", str(self), reason, self.id)
+        self._send(signals.workflow_stuck, signals.WorkflowStuck, reason)
 
     def warn(self, what: str) -> None:
         logger.warning("%s %s", str(self), what)

@@ -20,6 +20,10 @@ request_rejected = _signals.signal("request-rejected")
 request_unprotected = _signals.signal("request-unprotected")
 #: A store call failed. Sends :class:`CacheFailed`.
 cache_failed = _signals.signal("cache-failed")
+#: A resumer has made an attempt at a workflow. Sends :class:`WorkflowResumed`.
+workflow_resumed = _signals.signal("workflow-resumed")
+#: A resumer has found that a workflow waits for a person. Sends :class:`WorkflowStuck`.
+workflow_stuck = _signals.signal("workflow-stuck")
 
 
 @dataclass(frozen=True)
@@ -88,3 +92,21 @@ class CacheFailed(Event):
     operation: str
     #: What the store raised.
     error: Exception
+
+
+@dataclass(frozen=True)
+class WorkflowResumed(Event):
+    """A resumer has made an attempt at a workflow."""
+
+    #: The number of that attempt.
+    attempt: int
+    #: ``finished`` or ``failed``.
+    outcome: str
+
+
+@dataclass(frozen=True)
+class WorkflowStuck(Event):
+    """A workflow waits for a person. Only one resumer sends this."""
+
+    #: ``max_attempts``, or ``cut_off`` where something that must not run twice did not finish.
+    reason: str

@@ -94,7 +94,7 @@ def test_a_record_says_what_happened_on_every_store(store_url):
     key = shop.idem.key(shop.ids["k1"])
     assert (key.key, key.method, key.path, key.state, key.attempt) == ("k1", "POST", "/orders", "unknown", 1)
     assert (key.failure, key.notes) == ("ZeroDivisionError", {"reference": key.derive_key("charge")})
-    assert key.steps == (StepRecord("book", "finished", ANY), StepRecord("charge", "cut_off", ANY))
+    assert key.steps == (StepRecord("book", "finished", ANY, "booking"), StepRecord("charge", "cut_off", ANY))
     assert before <= key.created <= datetime.now(timezone.utc)
     assert shop.idem.key(NO_SUCH_ID) is None
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import IO, Any
 
 import click
@@ -13,11 +12,12 @@ from werkzeug.datastructures import Headers
 from werkzeug.http import unquote_header_value
 
 from ..core.results import ResultError
+from ..functions.keys import KeyRecord
 from ..functions.once import METHOD
-from ..functions.operations import MISSING, STATES, KeyRecord, Operations
+from ..functions.operations import MISSING, STATES, Operations
 from ..web.runtime import Runtime
 from .group import command
-from .output import Row, as_lines, print_array, print_table, report
+from .output import as_lines, as_row, print_array, print_table, report
 
 
 def _header(text: str) -> tuple[str, str]:
@@ -37,7 +37,7 @@ def list_command(runtime: Runtime, state: str | None, key: str | None, as_json: 
     # Looking for the key's bytes first spares a large store the decoding of every record.
     needles = [spelling.encode(errors="replace") for spelling in spellings]
     found = Operations(runtime).keys(state, lambda value: any(needle in value for needle in needles))
-    rows = (_row(each) for each in found if key is None or each.key in spellings)
+    rows = (as_row(each) for each in found if key is None or each.key in spellings)
     if as_json:
         print_array(rows)
     else:
@@ -48,10 +48,10 @@ def list_command(runtime: Runtime, state: str | None, key: str | None, as_json: 
 @click.argument("id")
 @click.option("--derive", "labels", multiple=True, metavar="NAME", help="Also show derive_key(NAME). May be repeated.")
 def show_command(runtime: Runtime, id: str, labels: Sequence[str], as_json: bool) -> None:
-    """Show one key, with its steps and their derived keys. The response is never printed."""
+    """Show one key, with its steps, their results and their derived keys. The response is never printed."""
     key = _find(runtime, id)
     names = [*labels, *(step.name for step in key.steps)]
-    row = _row(key)
+    row = as_row(key)
     row["derived_keys"] = {name: key.derive_key(name) for name in names}
     report(row, as_lines(row), as_json)
 
@@ -61,12 +61,19 @@ def show_command(runtime: Runtime, id: str, labels: Sequence[str], as_json: bool
 @click.option("--status", type=click.IntRange(200, 599), default=200, show_default=True, help="The response's status.")
 @click.option("--body", type=click.File("rb"), help="A file with the body, or - for standard input.")
 @click.option("--header", multiple=True, type=_header, metavar="'NAME: VALUE'", help="A header. May be repeated.")
+@click.option("--step", metavar="NAME", help="Settle only this step, with the body as its result.")
 def settle_command(
-    runtime: Runtime, id: str, status: int, body: IO[bytes] | None, header: Sequence[Any], as_json: bool
+    runtime: Runtime,
+    id: str,
+    step: str | None,
+    status: int,
+    body: IO[bytes] | None,
+    header: Sequence[Any],
+    as_json: bool,
 ) -> None:
     """Make an unknown key done. Its retries get this response, as JSON unless a Content-Type header says otherwise.
 
-    For a function's key, the body is its result, as JSON.
+    For a function's key, or with --step, the body is the result, as JSON.
     """
     data = body.read() if body else b""
     key = _find(runtime, id)
@@ -75,7 +82,9 @@ def settle_command(
         _parsed(data)
         headers["Content-Type"] = "application/json"
     try:
-        Operations(runtime).settle(key, _parsed(data) if key.method == METHOD else (data, status, headers))
+        Operations(runtime).settle(
+            key, _parsed(data) if step or key.method == METHOD else (data, status, headers), step
+        )
     except (ResultError, ValueError) as error:
         raise click.ClickException(str(error)) from error
     report({"settled": key.id}, f"Settled {key.id}.", as_json)
@@ -91,7 +100,7 @@ def release_command(runtime: Runtime, id: str, yes: bool, force: bool, as_json: 
     if key.state == "running" and not force:
         raise click.ClickException("It is still running. Wait for it to end, or pass --force.")
     if not yes:
-        click.confirm(f"{as_lines(_row(key))}\nThe next retry will run again. Release it?", abort=True, err=True)
+        click.confirm(f"{as_lines(as_row(key))}\nThe next retry will run again. Release it?", abort=True, err=True)
     Operations(runtime).release(key, force=force)
     report({"released": key.id}, f"Released {key.id}.", as_json)
 
@@ -108,9 +117,3 @@ def _find(runtime: Runtime, id: str) -> KeyRecord:
     if (key := Operations(runtime).key(id)) is None:
         raise click.ClickException(MISSING)
     return key
-
-
-def _row(key: KeyRecord) -> Row:
-    row = {name: value for name, value in vars(key).items() if not name.startswith("_")}
-    created = key.created and key.created.isoformat(timespec="seconds")
-    return {**row, "created": created, "steps": list(map(asdict, key.steps))}

@@ -8,8 +8,18 @@ from itertools import chain, islice
 from typing import Any
 
 import click
+import msgspec
+
+from ..functions.keys import KeyRecord
 
 Row = dict[str, Any]
+
+
+def as_row(key: KeyRecord) -> Row:
+    fields = {name: value for name, value in vars(key).items() if not name.startswith("_")}
+    fields["created"] = key.created and key.created.isoformat(timespec="seconds")
+    row: Row = msgspec.to_builtins(fields, str_keys=True, enc_hook=lambda model: model.model_dump(mode="json"))
+    return row
 
 
 def report(data: object, text: str, as_json: bool) -> None:
@@ -42,5 +52,9 @@ def _cell(value: object) -> str:
     if value in (None, "", [], {}):
         return "-"
     text = json.dumps(value) if isinstance(value, (list, dict)) else str(value)
-    # Keys and paths come from callers, and must not steer the terminal.
+    return printable(text)
+
+
+def printable(text: str) -> str:
+    """Keys and paths come from callers, and must not steer the terminal."""
     return text if text.isprintable() else ascii(text)

@@ -39,6 +39,8 @@ class Count(NamedTuple):
     since: float | None
     #: The seconds that it took to count them.
     took: float
+    #: How many of them are workflows that wait for a person.
+    stuck: int
 
     @property
     def oldest_age(self) -> float:
@@ -59,7 +61,7 @@ def count_unknown(app: Flask) -> Count | None:
         store = runtime.keyspace.store
         if not can_list(store):
             return None
-        name = runtime.keyspace.side_name("census")
+        name = runtime.keyspace.side_name("count")
         # Where there is no entry yet, this one says that a count is due.
         store.insert(name, side_value(b"null"), _TURN_SECONDS)
         entry = store.read(name)
@@ -78,10 +80,9 @@ def count_unknown(app: Flask) -> Count | None:
 def _recount(runtime: Runtime, name: str) -> None:
     with _logging_failure():
         began = time.monotonic()
-        keys = Operations(runtime).keys("unknown")
-        # A key may be stored under two names. Its derived key is the same under both, so it counts once.
-        times = {key.derive_key(""): key.created.timestamp() for key in keys if key.created}
-        count = Count(len(times), min(times.values(), default=None), time.monotonic() - began)
+        keys = [(key.created.timestamp(), key.is_stuck) for key in Operations(runtime).keys("unknown") if key.created]
+        since = min((created for created, _ in keys), default=None)
+        count = Count(len(keys), since, time.monotonic() - began, sum(is_stuck for _, is_stuck in keys))
         # This also writes over another worker's turn, or a first count that outlasts its own would always be lost.
         store = runtime.keyspace.store
         if entry := store.read(name):

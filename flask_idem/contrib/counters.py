@@ -33,10 +33,13 @@ METRICS = (
     Metric(signals.request_rejected, "rejections", "Requests refused before any claim.", (*_ROUTE, "reason")),
     Metric(signals.request_unprotected, "unprotected", "Covered requests run without a claim.", (*_ROUTE, "reason")),
     Metric(signals.cache_failed, "store_failures", "Store calls that failed.", (*_ROUTE, "operation")),
+    Metric(signals.workflow_resumed, "resumes", "Attempts that resumers made at workflows.", (*_ROUTE, "outcome")),
+    Metric(signals.workflow_stuck, "stuck", "Workflows that came to wait for a person.", (*_ROUTE, "reason")),
     DURATION,
 )
 UNKNOWN = "Keys whose first attempt did not finish, and may have taken effect."
 OLDEST = "How long ago the oldest unknown key was first used."
+STUCK = "Workflows that wait for a person."
 BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 

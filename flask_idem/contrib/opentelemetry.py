@@ -10,7 +10,7 @@ from flask import Flask
 from .. import signals
 from ..stores.extras import needs_extra
 from .census import counts_of
-from .counters import BUCKETS, DURATION, METRICS, OLDEST, UNKNOWN, Add, Metric, Recorder
+from .counters import BUCKETS, DURATION, METRICS, OLDEST, STUCK, UNKNOWN, Add, Metric, Recorder
 
 with needs_extra("opentelemetry"):
     from opentelemetry import metrics, trace
@@ -47,6 +47,7 @@ def _install(provider: metrics.MeterProvider) -> tuple[list[Recorder], WeakValue
 
     meter.create_observable_gauge("flask_idem.unknown_keys", [lambda _: observe("keys")], description=UNKNOWN)
     meter.create_observable_gauge("flask_idem.oldest_unknown_key.age", [lambda _: observe("oldest_age")], "s", OLDEST)
+    meter.create_observable_gauge("flask_idem.stuck_workflows", [lambda _: observe("stuck")], description=STUCK)
     return [Recorder(metric, create) for metric in METRICS], apps
 
 

@@ -10,7 +10,7 @@ from flask import Flask
 from ..errors import ConfigurationError
 from ..stores.extras import needs_extra
 from .census import counts_of
-from .counters import BUCKETS, DURATION, METRICS, OLDEST, UNKNOWN, Add, Metric, Recorder
+from .counters import BUCKETS, DURATION, METRICS, OLDEST, STUCK, UNKNOWN, Add, Metric, Recorder
 
 with needs_extra("prometheus"):
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, make_wsgi_app, multiprocess, values
@@ -29,20 +29,22 @@ class UnknownKeys(Collector):
     def __init__(self, *apps: Flask) -> None:
         self._apps = WeakValueDictionary({app.name: app for app in apps})
 
-    def describe(self) -> tuple[GaugeMetricFamily, GaugeMetricFamily]:
+    def describe(self) -> tuple[GaugeMetricFamily, ...]:
         """The gauges without values, so that registering them makes no store call."""
         return (
             GaugeMetricFamily("flask_idem_unknown_keys", UNKNOWN, labels=["app"]),
             GaugeMetricFamily("flask_idem_oldest_unknown_key_age_seconds", OLDEST, labels=["app"]),
+            GaugeMetricFamily("flask_idem_stuck_workflows", STUCK, labels=["app"]),
         )
 
     def collect(self) -> list[GaugeMetricFamily]:
         """The gauges, with a value for each app whose keys have been counted."""
-        keys, age = self.describe()
+        keys, age, stuck = self.describe()
         for name, count in counts_of(self._apps):
             keys.add_metric([name], count.keys)
             age.add_metric([name], count.oldest_age)
-        return [keys, age]
+            stuck.add_metric([name], count.stuck)
+        return [keys, age, stuck]
 
 
 def instrument(app: Flask, *, path: str | None = None, registry: CollectorRegistry = REGISTRY) -> None:

@@ -96,6 +96,8 @@ class Claim:
     history: list[Step] | None = None
     #: The token that we believe is in the store.
     token = b""
+    #: If set, it takes over from this very value, and from nothing else.
+    expected: bytes | None = None
     #: It says what the store has, and takes nothing.
     only_looks = False
     is_lost = False
@@ -160,7 +162,10 @@ class Claim:
         value = self._stamp(self.record)
         # Nearly always there is only the request's pointer, and it goes in with the record.
         is_usual = len(self.pointers) == 1 and self.pointers[0].is_of_request
-        existing, rival = self._insert(value, self.pointers[0] if is_usual else None)
+        existing = self.expected
+        rival = None
+        if existing is None:
+            existing, rival = self._insert(value, self.pointers[0] if is_usual else None)
         if existing is None or existing == value:  # The client library may have sent it twice.
             self.token = value[:TOKEN_BYTES]
             verdict: Verdict | None = Verdict.RUN
@@ -235,6 +240,8 @@ class Claim:
             state="running" if may_run else "unknown",
             proofs=self.record.proofs,
             pointer=self.record.pointer,
+            arguments=found.arguments or self.record.arguments,
+            is_reported=False,
             lapses_at=self.record.lapses_at,
             resumable=terms.resumable,
             ttl=terms.ttl,
@@ -277,12 +284,14 @@ class Claim:
                 value = pack(value[:TOKEN_BYTES], replace(earlier, notes=self.record.notes))
             return self._fenced(self.token, "replace", value, max(time_left, 0.001))
         was_there = self._fenced(self.token, "delete")
-        for pointer in self.pointers:
-            target = unpack_pointer(pointer.value)
-            # If the record is another request's by now, that request may count on this pointer.
-            if was_there and target and not target.is_shared:
-                self.call("delete", self._store_of(pointer).delete, pointer.name, pointer.value[:TOKEN_BYTES])
+        # If the record is another request's by now, that request may count on the pointers.
+        for pointer in self.pointers if was_there else ():
+            self.remove(pointer)
         return was_there
+
+    def remove(self, pointer: Pointer) -> None:
+        if (target := unpack_pointer(pointer.value)) and not target.is_shared:
+            self.call("delete", self._store_of(pointer).delete, pointer.name, pointer.value[:TOKEN_BYTES])
 
     # Pointers
 

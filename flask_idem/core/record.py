@@ -61,6 +61,10 @@ class Record(Summary):
     cookies: str | None = None
     #: A hash of the request's credentials, where a decorator may check those ahead of a scope function.
     sender: bytes | None = None
+    #: A workflow's arguments, and whether they are encrypted.
+    arguments: tuple[bytes, bool] | None = None
+    #: A resumer has said that this workflow waits for a person.
+    is_reported: bool = False
 
     @property
     def is_resumable(self) -> bool:

@@ -23,15 +23,16 @@ _TAGGED = b"\xc1"
 
 
 class ResultError(TypeError):
-    """The result of a step, or of a function that runs once, can't be stored."""
+    """The result of a step or of a function that runs once, or a workflow's argument, can't be stored."""
 
 
 class Codec:
-    def __init__(self, function: Callable[..., Any], what: str) -> None:
+    def __init__(self, function: Callable[..., Any], what: str, parameter: str = "return") -> None:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ResultError(f"{what} is a generator, whose work would be done after it had returned. Return a list.")
         self._function = inspect.unwrap(function)
         self._what = what
+        self._parameter = parameter
 
     @cached_property
     def classes(self) -> Classes:
@@ -39,11 +40,11 @@ class Codec:
         try:
             return classes_in(self._annotation(with_constraints=False))
         except (NameError, TypeError, RuntimeError) as error:
-            raise ResultError(f"The return annotation of {self._what} can't be used: {error}") from error
+            raise ResultError(f"The {self._parameter} annotation of {self._what} can't be used: {error}") from error
 
     def _annotation(self, *, with_constraints: bool) -> Any:
         function = self._function
-        holder = SimpleNamespace(__annotations__={"return": annotations_of(function).get("return", Any)})
+        holder = SimpleNamespace(__annotations__={"return": annotations_of(function).get(self._parameter, Any)})
         # An annotation in quotes may name a local class, which the function's body then uses too.
         local_names: dict[str, Any] = {}
         with suppress(TypeError, ValueError):
@@ -53,7 +54,7 @@ class Codec:
     @cached_property
     def _plain_decoder(self) -> Callable[[bytes], Any] | None:
         with suppress(TypeError):  # msgspec takes no union of two dataclasses, for one.
-            return msgspec.msgpack.Decoder(self._annotation(with_constraints=True)).decode
+            return msgspec.msgpack.Decoder(self._annotation(with_constraints=True), dec_hook=_validated).decode
         return None
 
     def decode(self, data: bytes) -> Any:
@@ -81,7 +82,8 @@ class Codec:
                 raise ValueError(f"it takes {len(data)} bytes, and max_response_bytes leaves room for {room}")
             return data, self.decode(data)
         except UNFIT as error:
-            raise ResultError(f"The result of {self._what} can't be stored: {error}") from error
+            value = "result" if self._parameter == "return" else f"argument {self._parameter}"
+            raise ResultError(f"The {value} of {self._what} can't be stored: {error}") from error
 
     def has_not_begun(self, result: object) -> bool:
         """Whether a plain decorator has passed on the coroutine of an ``async def``, whose body has then not run."""
@@ -89,3 +91,8 @@ class Codec:
             result.close()
             return True
         return False
+
+
+def _validated(kind: Any, value: object) -> object:
+    """An operator settles a key with JSON, which may stand for a Pydantic model."""
+    return kind.model_validate(value) if hasattr(kind, "model_validate") else value

@@ -183,7 +183,9 @@ def _take_turn(run: Run, spec: Spec, call: partial[Any]) -> Flow:
     this_call = spec.name, call.args, call.keywords
     # A loop that tries a step again keeps its place, or a later attempt would try once more than this one did.
     index = run.position - _is_same(this_call, run.failed_call)
-    started = Step(index, spec.name, "started", None, False, _hash(run, spec.function), _hash(run, spec.spell(call)))
+    started = Step(
+        index, spec.name, "started", None, False, hash_in(run.root, spec.function), hash_in(run.root, spec.spell(call))
+    )
     step = run.open_step = StepCall(run, spec, started)
     run.position = index + 1
     run.failed_call = None
@@ -210,8 +212,8 @@ def _is_same(call: object, other: object) -> bool:
     return False
 
 
-def _hash(run: Run, text: str | bytes) -> bytes:
-    return digest(run.root, text)[:_HASH_BYTES] if text else b""
+def hash_in(root: str, text: str | bytes) -> bytes:
+    return digest(root, text)[:_HASH_BYTES] if text else b""
 
 
 def _check_may_start(run: Run, spec: Spec) -> None:

@@ -26,6 +26,7 @@ from ..core.results import UNFIT, Codec, ResultError
 from ..core.run import Run
 from ..current import RUN_AGAIN, current_request, current_run, refusal_in, running
 from ..errors import ConfigurationError, IdempotencyError
+from ..layers import around_innermost
 from ..options import OPTIONS, parse_options
 from ..plans import UNSET_STORE, Naming, Plan, refuse, refuse_for
 from ..reporter import Reporter
@@ -33,7 +34,7 @@ from ..stores.base import StoreError, Work
 from ..stores.work import watch_work
 from ..web.request.addresses import is_local
 from ..web.runtime import Runtime
-from .arguments import Arguments
+from .arguments import Arguments, Identity
 
 #: In the place of a request's method.
 METHOD = "CALL"
@@ -42,7 +43,7 @@ _PAUSE = 0.01
 # Of Celery, Dramatiq and Huey, whose workers find a task in a registry of their own.
 _TASK_METHODS = ("apply_async", "send_with_options", "call_local")
 # In the place of a result: the function is to run, or its key is busy and worth another try.
-_RUNS = object()
+RUNS = object()
 _BUSY = object()
 
 _declared: WeakSet[Once] = WeakSet()
@@ -64,6 +65,7 @@ class Once:
                 f"The queue would call {name!r} past @idem.once. Put it below the task's decorator."
             )
         self.name = name
+        self.function = around_innermost(function, self._watch)
         self.codec = Codec(function, f"the function {name!r}")
         self.arguments = Arguments(function, name, key)
         self.is_async = inspect.iscoroutinefunction(function)
@@ -93,18 +95,22 @@ class Once:
     def plan_in(self, runtime: Runtime) -> Plan:
         return runtime.plan_for(self, self.name, self.options)
 
-    def flow(self, call: partial[Any]) -> Flow:
+    def prepare(self) -> tuple[Runtime, Plan]:
         runtime = self._find_runtime()
-        app = runtime.app
         plan = self.plan_in(runtime)
         if plan.local_only and not ((request := current_request()) and is_local(request)):
             raise ConfigurationError(UNSET_STORE)
+        return runtime, plan
+
+    def flow(self, call: partial[Any]) -> Flow:
+        runtime, plan = self.prepare()
+        app = runtime.app
         is_current = has_app_context() and current_app.extensions is app.extensions
         with nullcontext() if is_current else app.app_context(), closing(watch_work()) as work:
             reporter = Reporter(app, self.name, METHOD, plan.is_enforced)
             return (yield from Call(self, call, plan, work, reporter).flow())
 
-    def watch(self, call: partial[Any]) -> Flow:
+    def _watch(self, call: partial[Any]) -> Flow:
         """Stands inside the function's own decorators, which may call it more than once."""
         if (run := current_run()) and run.claim.record.path == self.name:
             run.begin_call()
@@ -120,22 +126,22 @@ class Call:
     _is_untouched = False
 
     def __init__(self, once: Once, call: partial[Any], plan: Plan, work: Work, reporter: Reporter) -> None:
-        self._once = once
-        self._call = call
-        self._plan = plan
-        self._work = work
-        self._reporter = reporter
+        self.once = once
+        self.call = call
+        self.plan = plan
+        self.work = work
+        self.reporter = reporter
 
     def flow(self) -> Flow:
-        policy = self._plan.policy
+        policy = self.plan.policy
         try:
             if policy.mode == "observe":
                 yield self._observe
-            elif policy.mode == "enforce" and (result := (yield from self._win())) is not _RUNS:
+            elif policy.mode == "enforce" and (result := (yield from self._win())) is not RUNS:
                 return result
             flow = self._run()
-            if self._once.options.get("transaction"):  # Its writes count without a commit, as a step's do.
-                flow = then_commit(flow, self._plan.naming.keyspace.store)
+            if self.once.options.get("transaction"):  # Its writes count without a commit, as a step's do.
+                flow = then_commit(flow, self.plan.naming.keyspace.store)
             result = yield from flow
             return result if self.run is None else (yield partial(self.finish, self.run, result))
         except BaseException as error:
@@ -148,38 +154,38 @@ class Call:
             if self.run is not None:  # Also where its event loop has gone, and nothing could end it.
                 self.run.abandon()
             # The keeper would repeat a failed write, but a queue's worker may leave as soon as its task returns.
-            is_protected = self._plan.is_enforced and (self.run is not None or not policy.fail_open)
-            if self._reporter.store_has_failed and is_protected and not has_request_context():
+            is_protected = self.plan.is_enforced and (self.run is not None or not policy.fail_open)
+            if self.reporter.store_has_failed and is_protected and not has_request_context():
                 yield current_keeper().flush
-            self._reporter.detached = True
+            self.reporter.detached = True
 
     def _win(self) -> Flow:
         """It waits here, and not on a thread: waiting duplicates would take all those that the first call needs."""
-        wait = self._plan.policy.wait or 0
+        wait = self.plan.policy.wait or 0
         deadline = time.monotonic() + wait
         # The pauses are counted as well as the clock, which a test may have frozen.
         pauses = math.ceil(wait / _PAUSE)
-        while (result := (yield partial(self._decide, pauses > 0 and time.monotonic() < deadline))) is _BUSY:
+        while (result := (yield partial(self.decide, pauses > 0 and time.monotonic() < deadline))) is _BUSY:
             pauses -= 1
-            yield partial(asyncio.sleep if self._once.is_async else time.sleep, _PAUSE)
+            yield partial(asyncio.sleep if self.once.is_async else time.sleep, _PAUSE)
         return result
 
     def _observe(self) -> None:
         """Report what would have happened. The function runs in any case."""
         try:
-            self._decide(False)
+            self.decide(False)
         except Exception as error:
             if not isinstance(error, IdempotencyError):
-                self._reporter.warn(f"would have failed: {summarise(error)}")
+                self.reporter.warn(f"would have failed: {summarise(error)}")
 
-    def _decide(self, may_wait: bool) -> Any:
-        """The first call's result, ``_RUNS`` or ``_BUSY``. A refusal is raised."""
-        once = self._once
-        reporter = self._reporter
+    def decide(self, may_wait: bool) -> Any:
+        """The first call's result, ``RUNS`` or ``_BUSY``. A refusal is raised."""
+        once = self.once
+        reporter = self.reporter
         if reporter.id is None:
-            self._identify()
-        if (outcome := self._plan.win(self._make_claim, 0, reporter)) is None:
-            return _RUNS
+            self._begin()
+        if (outcome := self.plan.win(self.make_claim, 0, reporter)) is None:
+            return RUNS
         verdict, claim = outcome
         if verdict is Verdict.DONE:
             try:
@@ -197,84 +203,89 @@ class Call:
         self.run = Run(claim, verdict)
         reporter.claimed(claim.record.attempt)
         self._is_untouched = True
-        return _RUNS
+        return RUNS
 
-    def _identify(self) -> None:
+    def identify(self) -> Identity:
+        return self.once.arguments.identify(self.call, self.plan.policy.fingerprint)
+
+    def _begin(self) -> None:
         try:
-            self._once.codec.classes  # noqa: B018
-            self._identity = self._once.arguments.identify(self._call, self._plan.policy.fingerprint)
+            self.once.codec.classes  # noqa: B018
+            self._identity = self.identify()
         except Exception:
-            self._reporter.rejected("key_invalid")
+            self.reporter.rejected("key_invalid")
             raise
-        self._reporter.key = self._identity.shown
-        if self._plan.policy.transaction:
-            self._work.join(self._plan.naming.keyspace.store, self._plan.on_obstacle)
+        self.reporter.key = self._identity.shown
+        if self.plan.policy.transaction:
+            self.work.join(self.plan.naming.keyspace.store, self.plan.on_obstacle)
 
-    def _make_claim(self, naming: Naming) -> Claim:
-        key, shown, fingerprint = self._identity
-        name = naming.keyspace.name("once", naming.namespace, self._once.name, key)
+    def name_in(self, naming: Naming) -> str:
+        return naming.keyspace.name("once", naming.namespace, self.once.name, self._identity.key)
+
+    def make_claim(self, naming: Naming) -> Claim:
+        _, shown, fingerprint = self._identity
         # A function has no caller, so its one proof is empty, and any call matches it.
-        record = Record(shown, METHOD, self._once.name, fingerprint, ({},), time.time())
+        record = Record(shown, METHOD, self.once.name, fingerprint, ({},), time.time())
         return Claim(
             naming.keyspace,
-            name,
+            self.name_in(naming),
             record,
             matches=bool,
             pointers=[],
-            terms=self._plan.terms,
-            listener=self._reporter,
-            work=self._work,
+            terms=self.plan.terms,
+            listener=self.reporter,
+            work=self.work,
         )
 
     def _run(self) -> Flow:
         run = self.run
         self._is_untouched = False
-        token = running.set((run if self._plan.is_enforced else None, current_request()))
+        token = running.set((run if self.plan.is_enforced else None, current_request()))
         try:
-            result = (yield from self._recover(run)) if run is not None and run.is_recovering else _RUNS
-            return (yield self._call) if result is _RUNS else result
+            result = (yield from self._recover(run)) if run is not None and run.is_recovering else RUNS
+            return (yield self.call) if result is RUNS else result
         finally:
             running.reset(token)
 
     def _recover(self, run: Run) -> Flow:
-        once = self._once
-        recover = self._plan.policy.recover
+        once = self.once
+        recover = self.plan.policy.recover
         assert recover is not None
         recover = recover if once.is_async else current_app.ensure_sync(recover)
         try:
-            result = yield once.arguments.passed_to(partial(partial, recover), self._call)
+            result = yield once.arguments.passed_to(partial(partial, recover), self.call)
             if result is None:
                 raise IdempotencyError("outcome_unknown")
             if result is RUN_AGAIN:
                 run.run_again()
-                return _RUNS
+                return RUNS
             if once.arguments.signature.return_annotation in (None, "None"):  # From recover, None means "can't tell".
                 result = None
             once.codec.round_trip(result, sys.maxsize)  # A result that does not fit leaves the key unknown.
         except BaseException:
             yield run.give_up_recovery
-            yield partial(self._reporter.duplicate, "outcome_unknown")
+            yield partial(self.reporter.duplicate, "outcome_unknown")
             raise
         run.is_kept = True
-        yield partial(self._reporter.duplicate, "replayed")
+        yield partial(self.reporter.duplicate, "replayed")
         return result
 
     def finish(self, run: Run, result: object) -> Any:
-        is_enforced = self._plan.is_enforced
+        is_enforced = self.plan.is_enforced
         if run.halt is not None:  # The function has swallowed it.
             raise run.halt
         if is_enforced and isinstance(result, (CoroutineType, GeneratorType, AsyncGeneratorType)):
-            if self._once.codec.has_not_begun(result):
+            if self.once.codec.has_not_begun(result):
                 run.release()
             raise ConfigurationError(
-                f"The function {self._once.name!r} returned a {type(result).__name__}, so its work has not been done."
+                f"The function {self.once.name!r} returned a {type(result).__name__}, so its work has not been done."
                 " Put @idem.once directly above an async def, and not on a generator."
             )
         run.work.leave()
         try:
-            data, as_stored = self._once.codec.round_trip(result, sys.maxsize)
+            data, as_stored = self.once.codec.round_trip(result, sys.maxsize)
         except ResultError:
-            if not self._plan.policy.transaction:  # With a transaction, it is all rolled back.
+            if not self.plan.policy.transaction:  # With a transaction, it is all rolled back.
                 _complete(run, None)
             if is_enforced:
                 raise

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypedDict, TypeVar, overload
+from weakref import WeakKeyDictionary
 
 from flask import current_app, has_app_context
 from typing_extensions import Unpack
 
 from ..core.flows import Flow, around, then_commit
+from ..core.record import Step
 from ..core.results import Codec
-from ..core.steps import Spec, refuse_stray, step_of, take_step
+from ..core.steps import Spec, hash_in, refuse_stray, step_of, take_step
 from ..current import current_run, is_stray, run_to_protect
 from ..errors import ConfigurationError
 from ..layers import around_innermost
@@ -20,6 +22,9 @@ from .arguments import Arguments
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MAX_NAME = 200
+
+# By the function that the app calls, so that an operator's result for a step gets that step's type.
+_declared: WeakKeyDictionary[Any, Spec] = WeakKeyDictionary()
 
 
 class StepOptions(TypedDict, total=False):
@@ -95,7 +100,14 @@ def step(
 
     wrapper = around(around_innermost(function, _watch), take)
     vars(wrapper)["step_name"] = known_as  # For crash().
+    _declared[wrapper] = spec
     return wrapper
+
+
+def spec_of(root: str, step: Step) -> Spec | None:
+    """The declaration behind a checkpoint, if this process has it."""
+    specs = [spec for spec in list(_declared.values()) if spec.name == step.name]
+    return next((spec for spec in reversed(specs) if hash_in(root, spec.function) == step.function), None)
 
 
 def _watch(call: partial[Any]) -> Flow:

@@ -40,8 +40,7 @@ _REPLACE = f"UPDATE idem_records SET expires = ?, value = ? WHERE {_OWNED}"
 _DELETE = f"DELETE FROM idem_records WHERE {_OWNED}"
 _PURGE = "DELETE FROM idem_records WHERE rowid IN (SELECT rowid FROM idem_records WHERE expires <= ? LIMIT ?)"
 _PAGE = """
-SELECT rowid, name, value, expires FROM idem_records
-WHERE rowid > ? AND +expires > ? AND instr(name, ?) = 1 ORDER BY rowid LIMIT 200
+SELECT name, value, expires FROM idem_records WHERE name > ? AND name < ? AND +expires > ? ORDER BY name LIMIT 200
 """
 
 _stores: weakref.WeakSet[SQLiteStore] = weakref.WeakSet()
@@ -87,10 +86,10 @@ class SQLiteStore(Store):
         return self._run(_change, _DELETE, name, time.time(), token) == 1
 
     def scan(self, prefix: str) -> Iterator[tuple[str, Entry]]:
-        after = 0
-        while rows := self._run(_rows, _PAGE, after, now := time.time(), prefix):
+        after = prefix
+        while rows := self._run(_rows, _PAGE, after, f"{prefix}\uffff", now := time.time()):
             after = rows[-1][0]
-            for _, name, value, expires in rows:
+            for name, value, expires in rows:
                 yield name, Entry(value, expires - now)
 
     def purge(self, limit: int) -> int:

@@ -160,7 +160,7 @@ class Runtime:
     def _meet_obstacle(self, subject: str, is_inherited: bool, problem: str) -> None:
         if not is_inherited:
             raise ConfigurationError(f"{subject} has transaction=True, but {problem}. Change that, or set it to False.")
-        self._warn_once(f"{subject} falls back from transaction=True to an ordinary claim: {problem}.")
+        self.warn_once(f"{subject} falls back from transaction=True to an ordinary claim: {problem}.")
 
     def _naming(self, policy: Policy, old: Mapping[str, Any]) -> Naming:
         """With some old values in the place of the present ones."""
@@ -206,7 +206,7 @@ class Runtime:
                 if options.get("previous"):
                     self._check_previous(options["previous"])
                 if not plan.is_enforced:
-                    self._warn_once(f"With mode={plan.policy.mode!r}, duplicates of the function {name!r} run again.")
+                    self.warn_once(f"With mode={plan.policy.mode!r}, duplicates of the function {name!r} run again.")
                 # A queue's worker may leave by os._exit as soon as its task returns.
                 self._function_plans[function] = replace(plan, terms=plan.terms._replace(defers=False))
         return self._function_plans[function]
@@ -252,7 +252,7 @@ class Runtime:
         self.start_serving()
         return self.gated.get((endpoint, method))
 
-    def _warn_once(self, message: str) -> None:
+    def warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             logger.warning("%s", message)
@@ -260,12 +260,12 @@ class Runtime:
     def _warn_of(self, routes: list[Route]) -> None:
         for mode, how in _MODES.items():
             if these := [route for route in routes if route.policy and route.policy.mode == mode]:
-                self._warn_once(f"With mode={mode!r}, keys are {how}, and duplicates run again on: {_listed(these)}")
+                self.warn_once(f"With mode={mode!r}, keys are {how}, and duplicates run again on: {_listed(these)}")
         if gated := [route for route in routes if route.placement]:
             self._warn_of_stores()
         guessed = [route for route in gated if route.policy and _replays_to_a_guess(route.policy)]
         if guessed and not self.logins.has_extension:
-            self._warn_once(
+            self.warn_once(
                 "No scope function or known login extension says who is calling, so callers are told apart by their"
                 f" credentials and cookies. Add an @idem.scope function for: {_listed(guessed)}"
             )
@@ -277,7 +277,7 @@ class Runtime:
             return
         self._stores_checked = stores
         if self.store_is_unset:
-            self._warn_once(
+            self.warn_once(
                 "IDEM_STORE is not set. Keys are kept in the instance folder, and only requests to localhost are served"
                 " unless the app is in debug mode. Set it to a shared store, or to sqlite:///idem.sqlite3 for one host."
             )
@@ -285,10 +285,10 @@ class Runtime:
             try:
                 for finding in store.check():
                     if finding.at_startup:
-                        self._warn_once(finding.message)
+                        self.warn_once(finding.message)
             except Exception as error:
                 name = "idempotency store" if store is present else "store in previous="
-                self._warn_once(f"The {name} can't be reached, so keys can't be checked: {summarise(error)}")
+                self.warn_once(f"The {name} can't be reached, so keys can't be checked: {summarise(error)}")
             store.close()  # The server may be about to fork.
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import requests
-from flask import abort, request
+from flask import Flask, abort, request
 from freezegun import freeze_time
 from opentelemetry.instrumentation.flask import FlaskInstrumentor
 from opentelemetry.instrumentation.wsgi import OpenTelemetryMiddleware
@@ -21,7 +21,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
-from flask_idem import ConfigurationError, idempotent
+from flask_idem import ConfigurationError, Idempotency, idempotent
 from flask_idem.contrib import census, opentelemetry, prometheus
 from flask_idem.stores import MemoryStore
 from flask_idem.testing import crash, store_down
@@ -144,7 +144,7 @@ def test_opentelemetry_counts_each_event_once():
         (metric.name.removeprefix("flask_idem."), point.attributes, point.count if metric.unit == "s" else point.value)
         for metric in reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
         for point in metric.data.data_points
-        if "unknown" not in metric.name
+        if "unknown" not in metric.name and "stuck" not in metric.name
     )
     assert counts_in(samples) == {**COUNTS, ("claim.duration",): 2}
 
@@ -200,11 +200,26 @@ def test_what_is_only_observed_has_metrics_of_its_own(watch):
     scrape = watch(app := shop(mode="observe"))
     post(app)
     post(app)
-    found = {name: values for name, values in scrape().items() if "unknown" not in name}
+    found = {name: values for name, values in scrape().items() if "unknown" not in name and "stuck" not in name}
     assert set(found) == {
         f"observed_{name}" for name in ("claims", "settlements", "duplicates", "claim_duration_seconds")
     }
     assert found["observed_duplicates"][0] == 1
+
+
+def test_resumed_workflows_and_those_that_wait_for_a_person_are_counted(watch):
+    idem = Idempotency(app := Flask("shop"), store="memory://")
+    scrape = watch(app)
+
+    @idem.workflow("job", max_attempts=2)
+    def job(number: int) -> None:
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        job(1)
+    idem.resume(now=True)
+    found = wait_until(lambda: (found := scrape()).get("stuck_workflows") == [1] and found)
+    assert (found["resumes"][0], found["stuck"][0]) == (1, 1)
 
 
 def test_the_gauge_counts_killed_requests_that_nobody_retried(watch, store_url):
@@ -280,7 +295,7 @@ def test_one_worker_of_a_fleet_counts_and_no_scrape_waits_for_a_slow_count(monke
         assert [census.count_unknown(app) for app in fleet] == [None] * 3
         wait_until(lambda: scans)
         go_on.set()
-        assert wait_until(lambda: census.count_unknown(fleet[1])) == (0, None, 10)
+        assert wait_until(lambda: census.count_unknown(fleet[1])) == (0, None, 10, 0)
         with crash(fleet[0]):
             post(fleet[0])
         clock.tick(499)

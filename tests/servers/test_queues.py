@@ -107,6 +107,12 @@ def test_a_task_that_is_killed_is_finished_by_its_retry(queue):
     assert (outcome(), queue.effects("slow"), queue.key("slow").attempt) == ("x", ["pack", "label", "label"], 2)
 
 
+def test_a_task_may_be_a_workflow(queue):
+    outcome = queue.send("deliver", "slow workflow", 1)
+    queue.kill("slow workflow")
+    assert (outcome(), queue.effects("slow workflow")) == ("x", ["pack", "label", "label"])
+
+
 def test_a_killed_task_that_is_not_resumable_waits_for_an_operator(queue):
     outcome = queue.send("ship_at_most_once", "slow too", 1)
     queue.kill("slow too")

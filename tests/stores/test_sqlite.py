@@ -130,4 +130,4 @@ def test_scan_unfinished_passes_over_done_records_and_other_values(tmp_path):
         store.insert(f"idem:{state}", record(state, key="running"), 60)
     store.insert("idem:other", TOKEN + b"running", 60)
     store.insert("else:running", record(), 60)
-    assert [name for name, _ in store.scan_unfinished("idem:")] == ["idem:running", "idem:unknown", "idem:released"]
+    assert [name for name, _ in store.scan_unfinished("idem:")] == ["idem:released", "idem:running", "idem:unknown"]

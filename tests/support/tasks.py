@@ -43,6 +43,11 @@ def ship_at_most_once(order, size) -> str:
     return work(order, size)
 
 
+@idem.workflow("deliver", key=lambda order, size: order)
+def deliver(order: str, size: int) -> str:
+    return work(order, size)
+
+
 @idem.once("flaky", key=lambda order, failures: order, on_error="release")
 def flaky(order, failures) -> int:
     tries = queue.rpush(f"effects:{order}", "try")
@@ -57,7 +62,7 @@ def make_celery():
     from flask_idem.contrib.celery import OnceTask
 
     celery = Celery(broker=os.environ["QUEUE"], backend=os.environ["QUEUE"])
-    for task in (ship, ship_at_most_once):
+    for task in (ship, ship_at_most_once, deliver):
         celery.task(task, name=task.__name__, base=OnceTask, default_retry_delay=0.3)
     celery.task(flaky, name="flaky", base=OnceTask, default_retry_delay=0.05, autoretry_for=[Exception], max_retries=3)
     signals.task_retry.connect(lambda request, **_: queue.incr(f"retried:{request.args[0]}"), weak=False)

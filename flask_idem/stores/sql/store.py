@@ -137,7 +137,7 @@ class SQLAlchemyStore(Store):
         def read_page(line: SQLLine) -> Any:
             return self.statements.read_page(line.connection, after, unfinished)
 
-        after = ""
+        after = prefix
         while after is not None:
             page, after = self._calls().run(read_page, in_thread=True)
             yield from (item for item in page if item[0].startswith(prefix))

@@ -1,0 +1,168 @@
+"""Finishing the workflows whose callers have gone: find each, take its claim over, and call it again."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..core.claim import Claim, Verdict
+from ..core.outages import summarise
+from ..core.pointers import unpack_pointer
+from ..core.results import UNFIT
+from ..core.run import Run
+from ..errors import KeyStateError
+from ..reporter import Reporter
+from ..stores.summary import TOKEN_BYTES
+from ..web.runtime import Runtime
+from .keys import KeyRecord, Stored
+from .once import METHOD, RUNS
+from .operations import MISSING, Operations, can_list
+from .workflows import OPEN, Workflow, WorkflowCall, list_as_open, stored_arguments
+
+logger = logging.getLogger("flask_idem")
+
+FIRST_PAUSE = 10.0
+LONGEST_PAUSE = 3600.0
+
+
+class _TakenError(Exception):
+    """Another resumer, or a retry, got there first."""
+
+
+class _Resumption(WorkflowCall):
+    def __init__(self, *args: Any, found: Stored) -> None:
+        super().__init__(*args)
+        self._found = found
+
+    def decide(self, may_wait: bool) -> Any:
+        """Only the very record that was found may be taken over. A key that has gone meanwhile must not start anew."""
+        found = self._found
+        assert found.record is not None
+        self.reporter.key = found.record.key
+        self.reporter.id = found.name
+        terms = self.plan.terms._replace(recover=False, ttl=found.record.ttl or self.plan.terms.ttl)
+        record = replace(found.record)
+        claim = Claim(
+            found.keyspace,
+            found.name,
+            record,
+            matches=bool,
+            pointers=[],
+            terms=terms,
+            listener=self.reporter,
+            work=self.work,
+        )
+        list_as_open(claim)
+        claim.expected = found.entry.value
+        if claim.acquire() is not Verdict.RUN:
+            raise _TakenError
+        self.run = Run(claim, Verdict.RUN)
+        self.reporter.claimed(claim.record.attempt)
+        return RUNS
+
+
+class Resumer:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._operations = Operations(runtime)
+        #: The workflows that were met, and wait for a person.
+        self.stuck: list[KeyRecord] = []
+
+    def resume(self, key: str | KeyRecord | None = None, *, now: bool = False) -> Iterator[KeyRecord]:
+        """Yields the record of each workflow, as it stands after its attempt."""
+        for found in self._open_workflows() if key is None else [self._one(key)]:
+            workflow = self._workflow_of(found)
+            if workflow is None or found.state in ("running", "done"):
+                continue
+            if _is_stuck(found, workflow):
+                self._report_stuck(found)
+            elif (now or key is not None or _is_due(found)) and (after := self._attempt(workflow, found)):
+                yield self._report_stuck(after) if _is_stuck(after, workflow) else self._operations.describe(after)
+
+    def _one(self, key: str | KeyRecord) -> Stored:
+        if (found := self._operations.find(key)) is None:
+            raise KeyStateError(MISSING)
+        if found.record is None or found.record.arguments is None:
+            raise KeyStateError("Only a workflow can be resumed. A request is finished by its retry.")
+        return found
+
+    def _open_workflows(self) -> Iterator[Stored]:
+        keyspaces = self._operations.keyspaces
+        if not can_list(keyspaces[0].store):
+            raise NotImplementedError("This store can't list its keys. Give the id of the workflow to resume.")
+        for keyspace in keyspaces:
+            store = keyspace.store
+            for name, entry in store.scan(keyspace.prefix + OPEN) if can_list(store) else ():
+                if (target := unpack_pointer(entry.value)) is None or target.is_foreign:
+                    continue
+                found = Stored.read(keyspace, target.name)
+                if found is None or found.state == "done":  # Its worker died before it could remove the pointer.
+                    store.delete(name, entry.value[:TOKEN_BYTES])
+                else:
+                    yield found
+
+    def _workflow_of(self, found: Stored) -> Workflow | None:
+        name = found.record and found.record.path
+        workflow = self._operations.functions.get(name or "")
+        if isinstance(workflow, Workflow) and workflow.plan_in(self._runtime).is_enforced:
+            return workflow
+        if found.state != "running":
+            self._runtime.warn_once(f"The workflow {name!r} is not known here, or not enforced, so it is not resumed.")
+        return None
+
+    def _attempt(self, workflow: Workflow, found: Stored) -> Stored | None:
+        """The record afterwards, or ``None`` if no attempt was made."""
+        assert found.record is not None
+        reporter = self._reporter_for(found)
+        try:
+            call = workflow.call_with(stored_arguments(found.keyspace, found.name, found.record) or b"")
+        except UNFIT as error:
+            self._runtime.warn_once(f"{reporter} is not resumed: its arguments no longer fit. {summarise(error)}")
+            return None
+        plan = workflow.plan_in(self._runtime)
+        attempt = workflow.apart(self._runtime, plan, partial(_Resumption, found=found), call)
+        try:
+            asyncio.run(attempt()) if workflow.is_async else attempt()
+        except _TakenError:
+            return None
+        except Exception:
+            logger.warning("%s failed again.", str(reporter), exc_info=True)
+        after = Stored.read(found.keyspace, found.name) or found
+        reporter.resumed(found.record.attempt + 1, "finished" if after.state == "done" else "failed")
+        return after
+
+    def _report_stuck(self, found: Stored) -> KeyRecord:
+        """The record notes that it has been reported, so that only one of many resumers does so."""
+        record = found.record
+        assert record is not None
+        with suppress(KeyStateError):
+            if not record.is_reported:
+                found.overwrite(replace(record, state="unknown", is_reported=True))
+                self._reporter_for(found).stuck("cut_off" if record.state == "unknown" else "max_attempts")
+        self.stuck.append(self._operations.describe(Stored.read(found.keyspace, found.name) or found))
+        return self.stuck[-1]
+
+    def _reporter_for(self, found: Stored) -> Reporter:
+        assert found.record is not None
+        return Reporter(self._runtime.app, found.record.path, METHOD, True, found.record.key, found.name)
+
+
+def _is_stuck(found: Stored, workflow: Workflow) -> bool:
+    record = found.record
+    if record is None or found.state != "unknown":
+        return False
+    return record.state == "unknown" or record.attempt >= workflow.max_attempts
+
+
+def _is_due(found: Stored) -> bool:
+    """The record was last written with its whole ``ttl``, so the store's own clock says how long ago that was."""
+    record = found.record
+    assert record is not None and record.ttl is not None
+    pause = min(FIRST_PAUSE * 2 ** min(record.attempt - 1, 20), LONGEST_PAUSE, record.ttl / 2)
+    return record.state == "released" or record.ttl - found.entry.time_left >= pause

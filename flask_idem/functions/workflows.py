@@ -1,0 +1,174 @@
+"""A workflow: a resumable function whose arguments are stored, so that any process can finish it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from contextvars import Context
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from ..core.claim import Claim
+from ..core.digests import digest
+from ..core.flows import Flow, around
+from ..core.keyspace import Keyspace
+from ..core.pointers import Pointer
+from ..core.record import Record
+from ..core.results import Codec
+from ..core.run import Run
+from ..core.steps import key_for
+from ..current import current_run
+from ..errors import ConfigurationError
+from ..plans import Naming, Plan
+from ..reporter import Reporter
+from ..stores.base import StoreError
+from ..stores.work import watch_work
+from ..web.runtime import Runtime
+from .arguments import Identity
+from .once import METHOD, Call, Once
+from .steps import step
+
+#: After a keyspace's prefix, the name of each pointer to a workflow that is not done. A resumer lists only those.
+OPEN = "w:"
+
+
+class Workflow(Once):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        key: Callable[..., object] | None,
+        options: Mapping[str, Any],
+        find_runtime: Callable[[], Runtime],
+        max_attempts: int,
+    ) -> None:
+        if type(max_attempts) is not int or max_attempts < 1 or not options.get("resumable", True):
+            raise ConfigurationError("A workflow is always resumable, and its max_attempts is a whole number from 1.")
+        super().__init__(function, name, key, {**options, "resumable": True}, find_runtime)
+        self.max_attempts = max_attempts
+        self._has_key = key is not None
+        self._codecs: dict[str, Codec] = {}
+        for parameter in self.arguments.signature.parameters.values():
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise ConfigurationError(f"The workflow {name!r} can't store {parameter}. Take a list or a dict.")
+            self._codecs[parameter.name] = Codec(function, f"the workflow {name!r}", parameter.name)
+        self._as_step = step(around(function, self._start_as_step), name=name, repeatable=True, fingerprint=self.spell)
+
+    def spell(self, *args: Any, **kwargs: Any) -> bytes:
+        fingerprint = self.options.get("fingerprint")
+        return (
+            b"" if fingerprint is False else self.arguments.spell(partial(self.function, *args, **kwargs), fingerprint)
+        )
+
+    def flow(self, call: partial[Any]) -> Flow:
+        """Under a claim, a workflow with no key of its own belongs to that claim, as a repeatable step does."""
+        if self._has_key or current_run() is None:
+            return (yield from self._start(call, None))
+        return (yield partial(self._as_step, *call.args, **call.keywords))
+
+    def _start_as_step(self, call: partial[Any]) -> Flow:
+        run = current_run()
+        assert run is not None
+        # The claim's late retry must still find the result.
+        return self._start(call, key_for(run, None), run.terms.ttl + run.terms.lease)
+
+    def _start(self, call: partial[Any], step_key: str | None, least_ttl: float = 0) -> Flow:
+        runtime, plan = self.prepare()
+        if least_ttl > plan.terms.ttl:
+            plan = replace(plan, terms=plan.terms._replace(ttl=least_ttl))
+        return (yield self.apart(runtime, plan, partial(FirstCall, step_key=step_key), call))
+
+    def apart(self, runtime: Runtime, plan: Plan, kind: Callable[..., Call], call: partial[Any]) -> Callable[[], Any]:
+        """The call, in an app context alone. A resumer has no request, so the first attempt must not count on one."""
+
+        def flow(call: partial[Any]) -> Flow:
+            with runtime.app.app_context(), closing(watch_work()) as work:
+                reporter = Reporter(runtime.app, self.name, METHOD, plan.is_enforced)
+                return (yield from kind(self, call, plan, work, reporter).flow())
+
+        blocking = partial(Context().run, around(self.function, flow), *call.args, **call.keywords)
+
+        async def awaiting() -> Any:
+            return await Context().run(asyncio.ensure_future, blocking())
+
+        return awaiting if self.is_async else blocking
+
+    def pack_arguments(self, call: partial[Any], room: int) -> bytes:
+        """Raises ``ResultError`` for one that can't be stored."""
+        packed = {}
+        for name, value in self.arguments.signature.bind(*call.args, **call.keywords).arguments.items():
+            packed[name], _ = self._codecs[name].round_trip(value, room)
+            room -= len(packed[name])
+        return msgspec.msgpack.encode(packed)
+
+    def unpack_arguments(self, data: bytes) -> dict[str, Any]:
+        """Raises one of ``UNFIT`` where they no longer fit."""
+        return {name: self._codecs[name].decode(each) for name, each in msgspec.msgpack.decode(data).items()}
+
+    def call_with(self, data: bytes) -> partial[Any]:
+        bound = self.arguments.signature.bind_partial()
+        bound.arguments.update(self.unpack_arguments(data))
+        bound.apply_defaults()
+        self.arguments.signature.bind(*bound.args, **bound.kwargs)  # Raises if a deploy has added a parameter.
+        return partial(self.function, *bound.args, **bound.kwargs)
+
+
+class WorkflowCall(Call):
+    once: Workflow
+
+    def finish(self, run: Run, result: object) -> Any:
+        result = super().finish(run, result)
+        # A workflow whose last write is in doubt stays listed, until a resumer has seen that it is done.
+        if self.reporter.outcome == "stored":
+            with suppress(StoreError):
+                for pointer in run.claim.pointers:
+                    if pointer.is_of_request:
+                        run.claim.remove(pointer)
+        return result
+
+
+class FirstCall(WorkflowCall):
+    """A call by the app, as against a resumer's. It may still take over from an earlier one."""
+
+    def __init__(self, *args: Any, step_key: str | None) -> None:
+        super().__init__(*args)
+        self._step_key = step_key
+
+    def identify(self) -> Identity:
+        if self._step_key is None:
+            identity = super().identify()
+        else:
+            identity = Identity(b"", self._step_key, digest(self.once.spell(*self.call.args, **self.call.keywords)))
+        if self.plan.is_enforced:
+            self._packed = self.once.pack_arguments(self.call, self.plan.terms.max_result_bytes)
+            self.call = self.once.call_with(self._packed)  # Every attempt sees the arguments as they were read back.
+        return identity
+
+    def name_in(self, naming: Naming) -> str:
+        return super().name_in(naming) if self._step_key is None else name_under_step(naming.keyspace, self._step_key)
+
+    def make_claim(self, naming: Naming) -> Claim:
+        claim = super().make_claim(naming)
+        if self.plan.is_enforced:
+            keyspace = claim.keyspace
+            claim.record.arguments = keyspace.seal(self._packed, "arguments", claim.name), keyspace.cipher is not None
+            list_as_open(claim)
+        return claim
+
+
+def list_as_open(claim: Claim) -> None:
+    claim.record.pointer = claim.keyspace.prefix + OPEN + claim.name[-62:]
+    claim.pointers.append(Pointer(claim.keyspace.store, claim.record.pointer, is_of_request=True))
+
+
+def name_under_step(keyspace: Keyspace, step_key: str) -> str:
+    """It comes from the step's derived key alone, so that anyone who has the claim's record can find the workflow."""
+    return keyspace.name("workflow", step_key)
+
+
+def stored_arguments(keyspace: Keyspace, name: str, record: Record) -> bytes | None:
+    return keyspace.unseal(*record.arguments, "arguments", name) if record.arguments else None
