@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from tests import soak
-from tests.chaos.checker import Findings, check
+from tests.chaos.checker import Findings, check, check_workflows
 from tests.chaos.evidence import Answer, Effect, Moment, Order, payments_due
 from tests.chaos.run import SERVERS, Plan, Result, run
 from tests.support.fixtures import needing_programs
@@ -59,6 +59,26 @@ def test_a_transaction_leaves_one_row_for_every_answer_and_no_key_unknown(store,
     assert result.problems == []
     assert 0 < result.effects <= result.findings.keys
     assert "outcome_unknown" not in result.answers
+
+
+@pytest.mark.parametrize("store", ["sqlite", "redis", "postgresql", "mariadb"])
+def test_resumers_finish_every_workflow_though_no_client_retries(store, tmp_path):
+    with needing_programs():
+        result = run(Plan("workflows", store, requests=150, kills=5, outages=0), tmp_path)
+    assert result.problems == []
+    assert result.resumed and result.killed_resumers
+
+
+def test_a_workflow_that_charges_under_new_keys_and_gives_up_is_found_out(tmp_path):
+    result = run(Plan("workflows", "sqlite", requests=100, kills=0, outages=0, careless=True), tmp_path)
+    assert list(result.findings.violations) == ["doubles", "unfinished"]
+
+
+def test_checker_finds_a_workflow_that_lacks_an_effect_and_an_attempt_that_was_won_twice():
+    assert check_workflows([], EFFECTS, [], [(ADA, 2), (ADA, 2)]).violations == {
+        "unfinished": [ADA],
+        "won_twice": [ADA],
+    }
 
 
 def test_the_same_run_without_protection_has_doubles(tmp_path):

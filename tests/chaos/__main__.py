@@ -14,11 +14,13 @@ from pathlib import Path
 from .run import SERVERS, Plan, Result, run
 
 STORES = ("sqlite", *SERVERS)
+LISTING_STORES = [store for store in STORES if store != "memcached"]
 RUNS = {
     **{store: Plan("claim", store, 3000, kills=40, outages=12) for store in STORES},
     **{f"{store}-retries": Plan("claim", store, 3000, kills=10, outages=0) for store in STORES},
     **{f"{store}-steps": Plan("steps", store, 3000, kills=200, outages=9) for store in STORES},
     **{f"{store}-transaction": Plan("transaction", store, 3000, kills=40, outages=9) for store in STORES[-2:]},
+    **{f"{store}-workflows": Plan("workflows", store, 1500, kills=40, outages=6) for store in LISTING_STORES},
     "off": Plan("off", "redis", 3000, kills=40, outages=12),
 }
 
@@ -76,6 +78,9 @@ def _row(name: str, result: Result) -> dict[str, object]:
         "by a failure": len(findings.unknown_by_failure),
         "otherwise": len(findings.unknown_otherwise),
         "unanswered": len(findings.unanswered),
+        "resumers killed": result.killed_resumers,
+        "resumed": result.resumed,
+        "unfinished": len(findings.unfinished),
         "prompt retries": findings.prompt,
         "not replayed": len(findings.not_replayed),
         "seconds": round(result.seconds),

@@ -33,7 +33,7 @@ class PlannedFailure(Exception):
 
 
 def has_database(mode, store):
-    return mode in ("transaction", "steps") and store.startswith(("postgresql", "mariadb", "mysql"))
+    return mode in ("transaction", "steps", "workflows") and store.startswith(("postgresql", "mariadb", "mysql"))
 
 
 def create_app(mode, url, folder, careless=False):
@@ -42,7 +42,7 @@ def create_app(mode, url, folder, careless=False):
     journal = Journal(Path(folder))
     insert_row = None
     if has_database(mode, url):
-        insert_row = _use_database(app, url, journal)
+        insert_row = use_database(app, url, journal, Idempotency())
     else:
         Idempotency(app, store=_witnessed(store_from_url(url, app.instance_path), journal))
     if mode == "steps":
@@ -57,7 +57,7 @@ def create_app(mode, url, folder, careless=False):
             receipt = work(request.headers["Chaos-Wish"])
         except Exception as error:
             if mode == "claim" and not g.released and getattr(error, "code", None) != 422:
-                journal.write("failure", *_order())
+                journal.write("failure", *order_of_request())
             raise
         finally:
             journal.write("end")
@@ -68,7 +68,7 @@ def create_app(mode, url, folder, careless=False):
     for name, caller in {"orders": {}, "scoped": {"scope": lambda: request.headers["X-API-Key"]}}.items():
         protect = idempotent(lease=LEASE, ignore_headers=["Chaos-Pause", "Chaos-Wish"], **options, **caller)
         app.post(f"/{name}", endpoint=name)(place_order if mode == "off" else protect(place_order))
-    app.register_error_handler(PlannedFailure, _failed)
+    app.register_error_handler(PlannedFailure, failed)
     app.register_error_handler(502, lambda error: ({"reason": "view_failed"}, 502))
     app.register_error_handler(422, lambda error: ({"reason": "view_refused"}, 422))
 
@@ -103,12 +103,12 @@ def _in_steps(insert_row, journal, careless):
     def ask_provider(name):
         """It honours its own keys, so only a call with a new one is a new effect."""
         key = current_claim.derive_key(name)
-        journal.write("provider", *_order(), name, key)
+        journal.write("provider", *order_of_request(), name, key)
         return key
 
     def slowly(effect, name) -> str:
         if name == "charge":  # Its checkpoint is in the store, and so is the end of the step before.
-            journal.write("safe", *_order())
+            journal.write("safe", *order_of_request())
         _pause()
         receipt = effect(name)
         _pause()
@@ -119,7 +119,7 @@ def _in_steps(insert_row, journal, careless):
     def pay(recipient, cents) -> str:
         _pause()
         key = g.shared_key or current_claim.derive_key()
-        journal.write("payment", time.time(), key, *_order(), recipient, cents)
+        journal.write("payment", time.time(), key, *order_of_request(), recipient, cents)
         _pause()
         _fail_if(g.fails_at == [recipient, cents])
         return key
@@ -139,7 +139,7 @@ def _in_steps(insert_row, journal, careless):
         g.shared_key = current_claim.derive_key("pay") if careless else None
         receipts = [create()]
         if request.json["mail"]:
-            journal.write("exposed", *_order(), os.getpid(), time.time())
+            journal.write("exposed", *order_of_request(), os.getpid(), time.time())
             receipts.append(mail())
         receipts.append(charge())
         receipts += [pay(recipient, cents) for recipient, cents in payees]
@@ -171,11 +171,11 @@ def _witnessed(store, journal):
 
 def _write_line(journal, name):
     receipt = os.urandom(8).hex()
-    journal.write("effect", *_order(), name, receipt)
+    journal.write("effect", *order_of_request(), name, receipt)
     return receipt
 
 
-def _use_database(app, url, journal):
+def use_database(app, url, journal, idem):
     import sqlalchemy as sa
     from flask_sqlalchemy import SQLAlchemy
 
@@ -183,8 +183,8 @@ def _use_database(app, url, journal):
 
     app.config["SQLALCHEMY_DATABASE_URI"] = url
     db = SQLAlchemy(app)
-    Idempotency(app, store=SQLAlchemyStore(db))
-    app.register_error_handler(sa.exc.DBAPIError, _failed)
+    idem.init_app(app, store=SQLAlchemyStore(db))
+    app.register_error_handler(sa.exc.DBAPIError, failed)
 
     class Row(db.Model):
         __tablename__ = "orders"
@@ -194,7 +194,7 @@ def _use_database(app, url, journal):
         step = db.Column(db.String(32))
 
     def insert_row(name):
-        receipt, (caller, key) = os.urandom(8).hex(), _order()
+        receipt, (caller, key) = os.urandom(8).hex(), g.get("order") or order_of_request()
         db.session.add(Row(receipt=receipt, caller=caller, order_key=key, step=name))
         db.session.commit()
         journal.write("commit")
@@ -203,7 +203,7 @@ def _use_database(app, url, journal):
     return insert_row
 
 
-def _order():
+def order_of_request():
     return Order(request.json["for"], request.headers["Idempotency-Key"])
 
 
@@ -218,5 +218,5 @@ def _fail_if(condition):
         raise PlannedFailure
 
 
-def _failed(error):
+def failed(error):
     return {"reason": "view_failed"}, 500

@@ -40,10 +40,14 @@ class Findings:
     wrong: list[Answer] = field(default_factory=list)
     unknown_otherwise: list[Order] = field(default_factory=list)
     unanswered: list[Order] = field(default_factory=list)
+    #: Workflows that lack an effect, by their order, or that the store doesn't have as done, by their id.
+    unfinished: list[Order | str] = field(default_factory=list)
+    #: Two processes both made the same attempt at a workflow.
+    won_twice: list[Order] = field(default_factory=list)
 
     @property
     def violations(self) -> dict[str, list]:
-        names = ("doubles", "mispaid", "wrong", "unknown_otherwise", "unanswered")
+        names = ("doubles", "mispaid", "wrong", "unknown_otherwise", "unanswered", "unfinished", "won_twice")
         return {name: getattr(self, name) for name in names if getattr(self, name)}
 
 
@@ -94,6 +98,23 @@ def check(
                 findings.unknown_by_kill.append(order)
             else:
                 findings.unknown_otherwise.append(order)
+    return findings
+
+
+def check_workflows(
+    answers: list[Answer], effects: list[Effect], payments: list[Payment], attempts: list[tuple[Order, int]]
+) -> Findings:
+    """No client retries, so none is owed a final answer. Each workflow that began is owed all of its effects."""
+    findings = check(answers, effects, {}, [], payments=payments)
+    begun = {order for order, _ in attempts}
+    made = {(effect.order, effect.step) for effect in effects}
+    findings.keys = len(begun)
+    findings.unanswered = []
+    findings.won_twice = [order for (order, _), count in Counter(attempts).items() if count > 1]
+    for order in sorted(begun):
+        steps = ["create", "charge", *(f"pay {due.recipient} {due.cents}" for due in payments_due(order)), "record"]
+        if not made.issuperset((order, step) for step in steps):
+            findings.unfinished.append(order)
     return findings
 
 

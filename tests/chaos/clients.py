@@ -36,12 +36,13 @@ class Basket(NamedTuple):
 
 
 class Clients:
-    def __init__(self, ports: list[int], seed: int) -> None:
+    def __init__(self, ports: list[int], seed: int, *, retry: bool = True) -> None:
         self.answers: list[Answer] = []
         #: An order got no final answer in time, which ends the run.
         self.gave_up = False
         self._ports = ports
         self._seed = seed
+        self._retry = retry
         self._numbers = itertools.count()
         self._baskets: dict[Order, Basket] = {}
 
@@ -53,6 +54,8 @@ class Clients:
                 await self._place(next(self._numbers))
 
         await asyncio.gather(*(keep_ordering() for _ in range(_OPEN_ORDERS)))
+        if not self._retry:
+            return
         # A key is unknown only for a while where its owner was cut off for a whole lease, and lived.
         last = {answer.order: answer for answer in self.answers if not answer.altered}
         unknown = [self._baskets[order] for order, answer in last.items() if answer.reason == "outcome_unknown"]
@@ -63,6 +66,10 @@ class Clients:
         dice = random.Random(f"{self._seed} {number}")
         rotated = order.caller not in SCOPED and dice.random() < 0.3
         basket = self._baskets[order] = Basket(order, mail=dice.random() < 0.5, rotated=rotated)
+        if not self._retry:
+            async with self._connections:
+                await self._ask(dice.choice(self._ports), basket, f"{order.caller}-old", dice)
+            return
         answers = await asyncio.gather(*(self._deliver(basket, dice) for _ in range(dice.choice((1, 1, 2, 3)))))
         # Another request under another API key would be another customer's.
         if answers[0].status == 201 and not basket.rotated and dice.random() < 0.05:

@@ -17,8 +17,9 @@ from tests.support.gunicorn import Gunicorn
 from tests.support.proxy import Proxy
 from tests.support.servers import MariaDBServer, MemcachedServer, PostgresServer, RedisServer
 
+from . import workflows
 from .app import has_database
-from .checker import Findings, check
+from .checker import Findings, check, check_workflows
 from .clients import Clients
 from .evidence import Effect, Journal, Moment, Order, Payment
 from .faults import Faults, file_outages, server_outages
@@ -50,6 +51,7 @@ class Plan:
     outages: int
     seed: int = 1
     #: With steps, all of an order's payments go under one key: a mistake that the checker must find.
+    #: A careless workflow makes two others.
     careless: bool = False
 
 
@@ -66,6 +68,9 @@ class Result:
     #: The runs of the view that a kill cut short.
     killed_runs: int
     seconds: float
+    #: The workflows at which a resumer made an attempt, and the resumers that were killed.
+    resumed: int = 0
+    killed_resumers: int = 0
 
     @property
     def problems(self) -> list[str]:
@@ -83,6 +88,7 @@ class Result:
 def run(plan: Plan, folder: Path) -> Result:
     """The workers' journals, gunicorn's logs and the clients' answers are left in ``folder``."""
     journal, in_database = Journal(folder), has_database(plan.mode, plan.store)
+    has_workflows = plan.mode == "workflows"
     with ExitStack() as stack:
         if plan.store == "sqlite":
             url, outages = f"sqlite:///{folder / 'keys.sqlite3'}", file_outages(folder / "keys.sqlite3")
@@ -96,12 +102,17 @@ def run(plan: Plan, folder: Path) -> Result:
             with database.connect() as connection:
                 connection.exec_driver_sql(_ORDERS)
 
-        app = f"tests.chaos.app:create_app({plan.mode!r}, {url!r}, {str(folder)!r}, {plan.careless})"
+        module = "workflows" if has_workflows else "app"
+        app = f"tests.chaos.{module}:create_app({plan.mode!r}, {url!r}, {str(folder)!r}, {plan.careless})"
         env = {"SSL_CERT_FILE": os.devnull}  # PyMySQL loads every trusted certificate for each connection.
         fleet = {kind: Gunicorn(app, "-k", kind, "-w2", "-t300", *more, env=env) for kind, more in WORKERS.items()}
+        resumers = workflows.Resumers(app, env, folder / "resumers.log")
 
         def victims() -> list[int]:
             dead = {kill.pid for kill in faults.kills[-10:]}
+            if has_workflows and len(faults.kills) % 4 == 3:  # Every fourth kill waits until both resumers are at work.
+                pair = [pid for pid in resumers.pids if journal.has(pid) and pid not in dead]
+                return pair if len(pair) == 2 else []
             # One that is starting has no work. Its fellow is spared, or all clients would wait at their port.
             pairs = [
                 [pid for pid in each.worker_pids if journal.has(pid) and pid not in dead] for each in fleet.values()
@@ -109,9 +120,21 @@ def run(plan: Plan, folder: Path) -> Result:
             return [pid for pair in pairs if len(pair) == 2 for pid in pair]
 
         with ExitStack() as serving:
-            clients = Clients([serving.enter_context(gunicorn).port for gunicorn in fleet.values()], plan.seed)
+            if has_workflows:
+                serving.enter_context(resumers)
+            ports = [serving.enter_context(gunicorn).port for gunicorn in fleet.values()]
+            clients = Clients(ports, plan.seed, retry=not has_workflows)
             faults = Faults(outages, victims, journal, plan.seed)
             seconds = _storm(plan, clients, faults)
+            if has_workflows:
+                for gunicorn in fleet.values():  # A client that hung up may have left a request on its way.
+                    gunicorn.process.terminate()
+                for gunicorn in fleet.values():
+                    gunicorn.process.wait(60)
+                direct_url = url if plan.store == "sqlite" else server.url
+                not_done = workflows.wait_for_resumers(
+                    workflows.create_app(plan.mode, direct_url, folder, plan.careless)
+                )
 
         entries = journal.read()
         rows = []
@@ -123,15 +146,24 @@ def run(plan: Plan, folder: Path) -> Result:
         (folder / f"{kind}.log").write_text(gunicorn.log)
     (folder / "events.log").write_text("\n".join(map(repr, [*faults.kills, *clients.answers])))
     honoured = _honoured(entries["payment"])
-    payments = list(honoured.values()) if plan.mode == "steps" else None
+    payments = list(honoured.values()) if plan.mode in ("steps", "workflows") else None
     made = [*rows, *entries["effect"], *set(map(tuple, entries["provider"]))]
     made += [(*paid.order, f"pay {paid.recipient} {paid.cents}", key) for key, paid in honoured.items()]
     effects = [Effect(Order(caller, key), receipt, step) for caller, key, step, receipt in made]
     failures = {Order(*order) for order in entries["failure"]}
-    findings = check(clients.answers, effects, _exposures(plan.mode, entries), faults.kills, failures, payments)
+    if has_workflows:
+        attempts = [(Order(caller, key), number) for caller, key, number, _ in entries["attempt"]]
+        findings = check_workflows(clients.answers, effects, payments, attempts)
+        findings.unfinished += not_done
+    else:
+        findings = check(clients.answers, effects, _exposures(plan.mode, entries), faults.kills, failures, payments)
     answers = Counter(answer.reason or str(answer.status) for answer in clients.answers)
     undone, killed_runs = len(entries["commit"]) - len(rows), len(entries["begin"]) - len(entries["end"])
-    return Result(plan, findings, answers, faults.counts, len(effects), undone, killed_runs, seconds)
+    result = Result(plan, findings, answers, faults.counts, len(effects), undone, killed_runs, seconds)
+    resumer_pids = {process.pid for process in resumers.processes}
+    result.resumed = len({(caller, key) for caller, key, _, pid in entries["attempt"] if pid in resumer_pids})
+    result.killed_resumers = sum(kill.pid in resumer_pids for kill in faults.kills)
+    return result
 
 
 def _honoured(calls: list[list]) -> dict[str, Payment]:
