@@ -108,5 +108,5 @@ class WorkflowResumed(Event):
 class WorkflowStuck(Event):
     """A workflow waits for a person. Only one resumer sends this."""
 
-    #: ``max_attempts``, or ``cut_off`` where something that must not run twice did not finish.
+    #: ``max_attempts``, ``cut_off`` at something that must not run twice, or ``refused`` where its request got a 4xx.
     reason: str

@@ -19,7 +19,7 @@ assert importlib.resources.files("flask_idem").joinpath("py.typed").is_file()
 assert not {"redis", "pymemcache", "sqlalchemy"} & set(sys.modules)
 
 import flask_idem.testing
-for module in "stores.sql", "core.sealing", "contrib.prometheus", "contrib.opentelemetry", "contrib.openapi":
+for module in "stores.sql", "contrib.prometheus", "contrib.opentelemetry", "contrib.openapi":
     try:
         __import__(f"flask_idem.{module}")
     except ModuleNotFoundError as error:
@@ -59,5 +59,5 @@ def test_it_installs_runs_the_quickstart_and_names_missing_extras(sources, tmp_p
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", sources[kind], cwd=tmp_path)
     (tmp_path / "app.py").write_text(code_of(ROOT / "README.md"))
     advice = run(python, "-E", "-c", TRY_IT, cwd=tmp_path).splitlines()
-    extras = ["sql", "encryption", "prometheus", "opentelemetry", "openapi"]
+    extras = ["sql", "prometheus", "opentelemetry", "openapi"]
     assert advice == [f"pip install 'Flask-Idem[{extra}]'" for extra in extras]

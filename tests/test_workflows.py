@@ -6,13 +6,14 @@ import logging
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
 
 import pytest
 from cryptography.fernet import Fernet
-from flask import Flask, g, has_request_context, request
+from flask import Flask, abort, g, has_request_context, request
 from freezegun import freeze_time
 from pydantic import BaseModel
 
@@ -41,6 +42,10 @@ STEPS = ["order", "charge", "mail"]
 class Payment:
     id: str
     amount: Decimal
+
+
+class DeclinedError(Exception):
+    pass
 
 
 class Item(BaseModel):
@@ -247,7 +252,7 @@ def test_the_commands_settle_a_step_and_resume():
     shop = Shop(repeatable=False)
     shop.crash()
     [id] = shop.ids
-    assert json.loads(shop.cli("show", id, "--json").output)["arguments"] == {"account": "ann"}
+    assert json.loads(shop.cli("show", id, "--json").output)["arguments"] == {"account": "ann", "amount": "1.50"}
     settled = shop.cli("settle", id, "--step", "charge", "--body", "-", input='{"id": "ch_2", "amount": "1.50"}')
     assert settled.exit_code == 0, settled.output
     resumed = shop.cli("resume")
@@ -434,3 +439,62 @@ def test_the_watcher_rides_out_an_outage_and_ends_on_sigterm(start_server, tmp_p
 
 def watched_app(store):
     return Shop(store).app
+
+
+@pytest.mark.parametrize("options", [{"mode": "observe"}, {"mode": "off"}, {"required": False}], ids=str)
+def test_two_requests_without_a_claim_are_two_runs(options):
+    shop = Shop()
+    shop.app.post("/loose")(idempotent(**options)(lambda: shop.checkout("ann").id))
+    for _ in range(2):
+        assert shop.app.test_client().post("/loose", headers=KEY if "mode" in options else {}).text == "ch_1"
+    assert shop.effects == STEPS * 2
+
+
+@pytest.mark.parametrize("way", ["aborts", "is caught", "has a handler"])
+def test_a_workflow_whose_request_was_refused_is_not_carried_on_behind_the_callers_back(way):
+    app, calls, reasons = Flask("shop"), [], []
+    idem = Idempotency(app, store="memory://")
+    app.register_error_handler(DeclinedError, lambda error: ("Declined", 402))
+
+    @idem.workflow("pay")
+    def pay(cents: int) -> None:
+        calls.append(cents)
+        raise abort(400) if way == "aborts" else DeclinedError
+
+    @app.post("/")
+    @idempotent(resumable=True)
+    def view():
+        with suppress(*[DeclinedError] * (way == "is caught")):
+            pay(5)
+        return "Declined", 402
+
+    assert app.test_client().post("/", headers=KEY).status_code in (400, 402)
+    with signals.workflow_stuck.connected_to(lambda app, event: reasons.append(event.reason)):
+        assert idem.resume(now=True) == []
+    assert (calls, reasons) == ([5], ["refused"])
+
+
+def test_a_request_cannot_be_settled_while_its_workflow_could_still_run():
+    shop = Shop()
+    shop.failing.add("charge")
+    shop.post()
+    [key] = (each for each in shop.idem.keys("unknown") if each.method == "POST")
+    with pytest.raises(KeyStateError, match=shop.ids[0]):
+        shop.idem.settle(key, "by hand")
+    shop.idem.settle(shop.ids[0], Payment("by hand", Decimal(1)))
+    assert shop.idem.resume(now=True) == []
+    assert (shop.post().json, shop.effects) == ({"payment": "by hand"}, ["order"])
+
+
+def test_release_does_not_escape_max_attempts():
+    idem = Idempotency(_app := Flask("shop"), store="memory://")
+
+    @idem.workflow("job", max_attempts=3)
+    def job(number: int) -> None:
+        if current_claim.attempt > 1:
+            current_claim.release()
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        job(1)
+    assert [key.attempt for _ in range(5) for key in idem.resume(now=True)] == [2, 3]

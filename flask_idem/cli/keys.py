@@ -50,9 +50,8 @@ def list_command(runtime: Runtime, state: str | None, key: str | None, as_json: 
 def show_command(runtime: Runtime, id: str, labels: Sequence[str], as_json: bool) -> None:
     """Show one key, with its steps, their results and their derived keys. The response is never printed."""
     key = _find(runtime, id)
-    names = [*labels, *(step.name for step in key.steps)]
     row = as_row(key)
-    row["derived_keys"] = {name: key.derive_key(name) for name in names}
+    row["derived_keys"] = {name: key.derive_key(name) for name in labels}
     report(row, as_lines(row), as_json)
 
 

@@ -49,9 +49,9 @@ def print_table(rows: Iterable[Row], columns: Sequence[str]) -> None:
 
 
 def _cell(value: object) -> str:
-    if value in (None, "", [], {}):
+    if value in (None, "", [], (), {}):
         return "-"
-    text = json.dumps(value) if isinstance(value, (list, dict)) else str(value)
+    text = json.dumps(value) if isinstance(value, (list, tuple, dict)) else str(value)
     return printable(text)
 
 

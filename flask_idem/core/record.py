@@ -65,6 +65,8 @@ class Record(Summary):
     arguments: tuple[bytes, bool] | None = None
     #: A resumer has said that this workflow waits for a person.
     is_reported: bool = False
+    #: The name of the claim that this workflow belongs to.
+    owner: str | None = None
 
     @property
     def is_resumable(self) -> bool:

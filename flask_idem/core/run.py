@@ -195,6 +195,7 @@ class Run(Releasable):
         else:
             self._set_state(holds=fate is Fate.HOLD)
             self.claim.record.failure = None if error is None else type(error).__name__
+            self.claim.record.status = answer.status if answer and ending is Ending.DECLINED else None
             self.claim.leave_open()
         return fate
 

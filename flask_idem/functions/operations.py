@@ -113,6 +113,11 @@ class Operations:
             raise KeyStateError(f"Only an unknown key can be settled, and it is {found.state}.")
         if step is not None:
             return self._settle_step(found, record, step, response)
+        for each in record.steps:
+            if (workflow := _workflow_behind(found, each)) and workflow.state != "done":
+                raise KeyStateError(
+                    f"Its workflow is not done, and could still be resumed. Settle {workflow.name} first."
+                )
         status, data = (None, self._result(record, response)) if record.method == METHOD else self._response(response)
         done = replace(
             record,
@@ -188,10 +193,14 @@ def _state_of(found: Stored) -> str:
     record = found.record
     if record and record.resumable and record.state == "running" and record.steps and found.state == "unknown":
         last = max(record.steps, key=lambda step: step.index)
-        workflow = Stored.read(found.keyspace, name_under_step(found.keyspace, derive_key(found.root, (last.index,))))
+        workflow = _workflow_behind(found, last)
         if workflow and workflow.state == "done":
             return "released"
     return found.state
+
+
+def _workflow_behind(found: Stored, step: Step) -> Stored | None:
+    return Stored.read(found.keyspace, name_under_step(found.keyspace, derive_key(found.root, (step.index,))))
 
 
 def _describe_step(found: Stored, step: Step) -> StepRecord:

@@ -63,6 +63,7 @@ class _Resumption(WorkflowCall):
         if claim.acquire() is not Verdict.RUN:
             raise _TakenError
         self.run = Run(claim, Verdict.RUN)
+        self.run.has_stepped = True  # Giving the key back would forget this attempt, and max_attempts would never come.
         self.reporter.claimed(claim.record.attempt)
         return RUNS
 
@@ -80,10 +81,11 @@ class Resumer:
             workflow = self._workflow_of(found)
             if workflow is None or found.state in ("running", "done"):
                 continue
-            if _is_stuck(found, workflow):
-                self._report_stuck(found)
+            if reason := _why_stuck(found, workflow):
+                self._report_stuck(found, reason)
             elif (now or key is not None or _is_due(found)) and (after := self._attempt(workflow, found)):
-                yield self._report_stuck(after) if _is_stuck(after, workflow) else self._operations.describe(after)
+                reason = _why_stuck(after, workflow)
+                yield self._report_stuck(after, reason) if reason else self._operations.describe(after)
 
     def _one(self, key: str | KeyRecord) -> Stored:
         if (found := self._operations.find(key)) is None:
@@ -131,20 +133,20 @@ class Resumer:
             asyncio.run(attempt()) if workflow.is_async else attempt()
         except _TakenError:
             return None
-        except Exception:
+        except (Exception, SystemExit):
             logger.warning("%s failed again.", str(reporter), exc_info=True)
         after = Stored.read(found.keyspace, found.name) or found
         reporter.resumed(found.record.attempt + 1, "finished" if after.state == "done" else "failed")
         return after
 
-    def _report_stuck(self, found: Stored) -> KeyRecord:
+    def _report_stuck(self, found: Stored, reason: str) -> KeyRecord:
         """The record notes that it has been reported, so that only one of many resumers does so."""
         record = found.record
         assert record is not None
         with suppress(KeyStateError):
             if not record.is_reported:
                 found.overwrite(replace(record, state="unknown", is_reported=True))
-                self._reporter_for(found).stuck("cut_off" if record.state == "unknown" else "max_attempts")
+                self._reporter_for(found).stuck(reason)
         self.stuck.append(self._operations.describe(Stored.read(found.keyspace, found.name) or found))
         return self.stuck[-1]
 
@@ -153,11 +155,20 @@ class Resumer:
         return Reporter(self._runtime.app, found.record.path, METHOD, True, found.record.key, found.name)
 
 
-def _is_stuck(found: Stored, workflow: Workflow) -> bool:
+def _why_stuck(found: Stored, workflow: Workflow) -> str | None:
     record = found.record
     if record is None or found.state != "unknown":
-        return False
-    return record.state == "unknown" or record.attempt >= workflow.max_attempts
+        return None
+    if record.state == "unknown":
+        return "cut_off"
+    if record.owner and _has_refused(Stored.read(found.keyspace, record.owner)):
+        return "refused"
+    return "max_attempts" if record.attempt >= workflow.max_attempts else None
+
+
+def _has_refused(owner: Stored | None) -> bool:
+    """A customer who was told that the card was declined must not be charged later. A refusal may give its key back."""
+    return owner is None or owner.record is None or owner.record.status in range(400, 500)
 
 
 def _is_due(found: Stored) -> bool:

@@ -9,6 +9,7 @@ from contextvars import Context
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 import msgspec
 
@@ -21,7 +22,7 @@ from ..core.record import Record
 from ..core.results import Codec
 from ..core.run import Run
 from ..core.steps import key_for
-from ..current import current_run
+from ..current import current_request, current_run, run_to_protect, running
 from ..errors import ConfigurationError
 from ..plans import Naming, Plan
 from ..reporter import Reporter
@@ -66,21 +67,29 @@ class Workflow(Once):
 
     def flow(self, call: partial[Any]) -> Flow:
         """Under a claim, a workflow with no key of its own belongs to that claim, as a repeatable step does."""
-        if self._has_key or current_run() is None:
+        if self._has_key:
             return (yield from self._start(call, None))
-        return (yield partial(self._as_step, *call.args, **call.keywords))
+        if run_to_protect(f"The workflow {self.name!r}"):
+            return (yield partial(self._as_step, *call.args, **call.keywords))
+        # Where a claim is only missing, as under mode="observe", two orders with the same arguments are still two.
+        return (yield from self._start(call, str(uuid4()) if self._is_under_a_declaration() else None))
+
+    def _is_under_a_declaration(self) -> bool:
+        request = current_request()
+        route = request and self._find_runtime().coverage.routes.get((request.endpoint or "", request.method))
+        return bool(running.get() or (route and route.policy))
 
     def _start_as_step(self, call: partial[Any]) -> Flow:
         run = current_run()
         assert run is not None
-        # The claim's late retry must still find the result.
-        return self._start(call, key_for(run, None), run.terms.ttl + run.terms.lease)
+        return self._start(call, key_for(run, None), run)
 
-    def _start(self, call: partial[Any], step_key: str | None, least_ttl: float = 0) -> Flow:
+    def _start(self, call: partial[Any], step_key: str | None, owner: Run | None = None) -> Flow:
         runtime, plan = self.prepare()
-        if least_ttl > plan.terms.ttl:
-            plan = replace(plan, terms=plan.terms._replace(ttl=least_ttl))
-        return (yield self.apart(runtime, plan, partial(FirstCall, step_key=step_key), call))
+        if owner is not None:  # The owner's late retry must still find the result.
+            ttl = max(plan.terms.ttl, owner.terms.ttl + owner.terms.lease)
+            plan = replace(plan, terms=plan.terms._replace(ttl=ttl))
+        return (yield self.apart(runtime, plan, partial(FirstCall, step_key=step_key, owner=owner), call))
 
     def apart(self, runtime: Runtime, plan: Plan, kind: Callable[..., Call], call: partial[Any]) -> Callable[[], Any]:
         """The call, in an app context alone. A resumer has no request, so the first attempt must not count on one."""
@@ -99,8 +108,10 @@ class Workflow(Once):
 
     def pack_arguments(self, call: partial[Any], room: int) -> bytes:
         """Raises ``ResultError`` for one that can't be stored."""
+        bound = self.arguments.signature.bind(*call.args, **call.keywords)
+        bound.apply_defaults()  # A deploy may change a default before the workflow is resumed.
         packed = {}
-        for name, value in self.arguments.signature.bind(*call.args, **call.keywords).arguments.items():
+        for name, value in bound.arguments.items():
             packed[name], _ = self._codecs[name].round_trip(value, room)
             room -= len(packed[name])
         return msgspec.msgpack.encode(packed)
@@ -134,8 +145,9 @@ class WorkflowCall(Call):
 class FirstCall(WorkflowCall):
     """A call by the app, as against a resumer's. It may still take over from an earlier one."""
 
-    def __init__(self, *args: Any, step_key: str | None) -> None:
+    def __init__(self, *args: Any, step_key: str | None, owner: Run | None) -> None:
         super().__init__(*args)
+        self._owner = owner
         self._step_key = step_key
 
     def identify(self) -> Identity:
@@ -156,6 +168,7 @@ class FirstCall(WorkflowCall):
         if self.plan.is_enforced:
             keyspace = claim.keyspace
             claim.record.arguments = keyspace.seal(self._packed, "arguments", claim.name), keyspace.cipher is not None
+            claim.record.owner = self._owner.claim.name if self._owner else None
             list_as_open(claim)
         return claim
 

@@ -326,8 +326,8 @@ def test_show_says_what_to_look_up_and_what_failed():
     row = read(app, "show", key["id"], "--derive", "fee")
     assert (row["failure"], row["notes"]) == ("TimeoutError", {"customer": "\x1b[2J"})
     assert row["steps"] == [{"name": "charge", "state": "cut_off", "derived_key": ANY, "result": None}]
-    assert row["derived_keys"] == {"charge": sent[0], "fee": sent[1]}
-    text = run(app, "show", key["id"]).stdout
+    assert row["derived_keys"] == {"fee": sent[1]}
+    text = run(app, "show", key["id"], "--derive", "charge").stdout
     assert (sent[0] in text, "4242" in text.replace(key["id"], "").replace(sent[0], ""), "\x1b" in text) == (
         True,
         False,
@@ -443,4 +443,4 @@ def test_the_real_command_reads_the_running_apps_store(tmp_path, monkeypatch):
     post(create_app(tmp_path), headers=headers, json={"item": "tea"})
     command = [sys.executable, "-m", "flask", "--app", "example_app", "idem", "list", "--json"]
     printed = subprocess.check_output(command, cwd=ROOT, env={**os.environ, "SHOP_HOME": str(tmp_path)}, timeout=60)
-    assert [(row["key"], row["state"]) for row in json.loads(printed)] == [("k1", "done")]
+    assert [(row["key"], row["state"]) for row in json.loads(printed) if row["method"] == "POST"] == [("k1", "done")]
