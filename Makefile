@@ -21,8 +21,13 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.has-example
 	$(BIN)/python -m example_app.demo
 
+# Both run in the background, since a shell runs no trap while it waits for a command in the foreground.
 run: $(VENV)/.has-example node_modules
-	$(BIN)/gunicorn -c example_app/gunicorn.conf.py 'example_app:create_app()'
+	$(BIN)/flask --app example_app idem resume --watch & resumer=$$!; \
+	  $(BIN)/gunicorn -c example_app/gunicorn.conf.py 'example_app:create_app()' & server=$$!; \
+	  trap 'kill $$resumer $$server 2>/dev/null; wait' EXIT; \
+	  trap exit HUP INT TERM; \
+	  wait $$server
 
 lint: $(VENV)/.has-dev $(VENV)/.has-js
 	$(BIN)/ruff check .

@@ -7,20 +7,18 @@ from pathlib import Path
 
 from flask import Flask
 
-from flask_idem import Idempotency
 from flask_idem.contrib import prometheus
 from flask_idem.stores import SQLAlchemyStore
 
-from . import accounts, admin, cart, checkout, counters, database, openapi, orders
-
-idem = Idempotency()
-idem.scope(accounts.caller)
+from . import admin, counters, database, openapi, orders, pages
+from .extension import idem
 
 
 def create_app(home: str | Path | None = None) -> Flask:
     folder = Path(home or os.environ.get("SHOP_HOME", "instance")).absolute()
     app = Flask(__name__, instance_path=str(folder))
     app.config["SECRET_KEY"] = os.environ.get("SHOP_SECRET_KEY", "for-the-example-only")
+    app.config["SESSION_COOKIE_SAMESITE"] = "Lax"  # Another site's form can't order in a visitor's name.
     app.config["IDEM_STORE"] = database.OTHER_STORE or SQLAlchemyStore(database.db)
     app.config.from_prefixed_env()
 
@@ -29,7 +27,7 @@ def create_app(home: str | Path | None = None) -> Flask:
     counters.init_app(app)
     prometheus.instrument(app, path="/metrics")
     app.add_url_rule("/openapi.json", "openapi", openapi.document)
-    for blueprint in (orders.blueprint, checkout.blueprint, cart.blueprint, admin.blueprint):
+    for blueprint in (orders.blueprint, pages.blueprint, admin.blueprint):
         app.register_blueprint(blueprint)
     idem.resolve(app)
     return app

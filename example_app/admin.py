@@ -24,13 +24,16 @@ def require_admin() -> None:
 
 @blueprint.post("/orders/<int:order_id>/refunds")
 def refund(order_id: int) -> ResponseReturnValue:
-    refunded = execute("UPDATE orders SET refunds = refunds + 1 WHERE id = ? RETURNING *", str(order_id))
-    return (refunded[0], 201) if refunded else abort(404)
+    statement = "UPDATE orders SET refunds = refunds + 1 WHERE id = ? AND charge IS NOT NULL RETURNING id, refunds"
+    refunded = execute(statement, str(order_id))
+    return (refunded[0], 201) if refunded else abort(404, "No paid order has this id.")
 
 
 @blueprint.delete("/orders/<int:order_id>")
 def cancel(order_id: int) -> ResponseReturnValue:
-    return ("", 204) if execute("DELETE FROM orders WHERE id = ? RETURNING id", str(order_id)) else abort(404)
+    # The row stays, or its cart could be ordered again. An unpaid order is left alone: a resumer may charge it.
+    statement = "UPDATE orders SET cancelled = 1 WHERE id = ? AND charge IS NOT NULL AND NOT cancelled RETURNING id"
+    return ("", 204) if execute(statement, str(order_id)) else abort(404, "No paid order to cancel has this id.")
 
 
 @blueprint.get("/stats")

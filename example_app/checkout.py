@@ -1,39 +1,54 @@
-"""The checkout page. A double click makes one order, and both clicks land on its receipt."""
+"""The checkout, as a workflow. If it is cut off, a retry or ``flask idem resume`` carries on from the step it was at."""
 
 from __future__ import annotations
 
-from uuid import uuid4
+from flask_idem import current_claim, step
 
-from flask import g, redirect, render_template, request, session, url_for
-from flask.typing import ResponseReturnValue
-
-from flask_idem import Blueprint, from_form
-
-from . import orders
-
-blueprint = Blueprint("checkout", __name__)
+from . import provider_client
+from .database import HOLDS_KEYS, execute
+from .extension import idem
 
 
-@blueprint.before_request
-def identify_visitor() -> None:
-    if request.method == "GET":
-        session.setdefault("visitor", f"visitor-{uuid4()}")
-    g.account = session.get("visitor")
+@idem.workflow("checkout")
+def checkout(account: str, cart_id: str, cents: int) -> int | None:
+    """The new order's id. It is ``None`` if the cart has been ordered before, or does not cost ``cents``."""
+    order_id = write_order(cart_id, cents)
+    if order_id is None:
+        return None
+    charge_id = charge(cents)
+    record_charge(order_id, charge_id)
+    send_receipt(account, order_id)
+    record_email(order_id)
+    return order_id
 
 
-@blueprint.get("/")
-@blueprint.get("/checkout")
-def form() -> ResponseReturnValue:
-    return render_template("checkout.html", items=orders.ITEMS)
+@step(transaction=HOLDS_KEYS)  # The row and the step's result commit together: exactly once.
+def write_order(cart_id: str, cents: int) -> int | None:
+    # A key stops the duplicates of one request. Two tabs send two requests, so it takes the unique cart_id to stop those.
+    statement = """
+        INSERT INTO orders (cart_id, cents)
+        SELECT cart_id, sum(quantity * price) AS total FROM lines WHERE cart_id = ? GROUP BY cart_id HAVING total = ?
+        ON CONFLICT (cart_id) DO NOTHING RETURNING id
+    """
+    written = execute(statement, cart_id, cents)
+    return written[0]["id"] if written else None
 
 
-@blueprint.post("/checkout")
-@blueprint.idempotent(key=from_form(), resumable=True)
-def submit() -> ResponseReturnValue:
-    order = orders.place_order(request.form.get("item"), request.form.get("quantity", type=int))
-    return redirect(url_for(".receipt", order_id=order["id"]), 303)
+@step(repeatable=True)  # Safe to run again: the provider gets the same key on every attempt.
+def charge(cents: int) -> str:
+    return provider_client.post("/charges", {"cents": cents}, {"Idempotency-Key": current_claim.derive_key()})["id"]
 
 
-@blueprint.get("/receipts/<int:order_id>")
-def receipt(order_id: int) -> ResponseReturnValue:
-    return render_template("receipt.html", order=orders.show(order_id))
+@step(repeatable=True)
+def record_charge(order_id: int, charge_id: str) -> None:
+    execute("UPDATE orders SET charge = ? WHERE id = ?", charge_id, order_id)
+
+
+@step  # At most once, since an email takes no key. If it is cut off, a person decides.
+def send_receipt(account: str, order_id: int) -> None:
+    provider_client.post("/emails", {"to": account, "text": f"Thank you for order {order_id}."}, {})
+
+
+@step(repeatable=True)
+def record_email(order_id: int) -> None:
+    execute("UPDATE orders SET emailed = 1 WHERE id = ?", order_id)

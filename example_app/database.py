@@ -11,12 +11,16 @@ from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
 
 OTHER_STORE = os.environ.get("SHOP_STORE")
-#: A step's writes can commit together with its checkpoint only if both go to one database.
+#: A step's writes can commit together with its result only if both go to one database.
 HOLDS_KEYS = not OTHER_STORE
 
 TABLES = (
-    "orders (id INTEGER PRIMARY KEY AUTOINCREMENT, account TEXT, item TEXT, quantity INT, refunds INT DEFAULT 0)",
-    "payments (order_id INTEGER, charge TEXT)",
+    "carts (id TEXT PRIMARY KEY, account TEXT)",
+    "lines (cart_id TEXT, item TEXT, quantity INT, price INT, PRIMARY KEY (cart_id, item))",
+    """orders (
+        id INTEGER PRIMARY KEY, cart_id TEXT UNIQUE, cents INT,
+        charge TEXT, emailed INT DEFAULT 0, refunds INT DEFAULT 0, cancelled INT DEFAULT 0
+    )""",
     "counters (name TEXT PRIMARY KEY, count INTEGER)",
 )
 

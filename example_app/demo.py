@@ -60,22 +60,25 @@ def providing() -> Iterator[int]:
 
 
 @contextmanager
-def serving(**config: object) -> Iterator[int]:
+def environment(**config: object) -> Iterator[dict[str, str]]:
+    """For the processes of a new, empty shop."""
     settings = {f"FLASK_{name}": str(value) for name, value in config.items()}
     with tempfile.TemporaryDirectory() as home:
-        with socket.create_server(("127.0.0.1", 0), backlog=RACERS * 2) as listener:
-            port, descriptor = listener.getsockname()[1], listener.fileno()
-            options = ["-c", str(CONFIG), "--preload", "--log-level", "warning", "-b", f"fd://{descriptor}"]
-            server = subprocess.Popen(
-                [sys.executable, "-m", "gunicorn", *options, "example_app:create_app()"],
-                env={**os.environ, **settings, "SHOP_HOME": home},
-                pass_fds=[descriptor],
-            )
-        try:
-            yield port
-        finally:
-            server.terminate()
-            server.wait()
+        yield {**os.environ, **settings, "SHOP_HOME": home}
+
+
+@contextmanager
+def serving(env: dict[str, str]) -> Iterator[int]:
+    with socket.create_server(("127.0.0.1", 0), backlog=RACERS * 2) as listener:
+        port = listener.getsockname()[1]
+        options = ["-c", str(CONFIG), "--preload", "--log-level", "warning", "-b", f"fd://{listener.fileno()}"]
+        command = [sys.executable, "-m", "gunicorn", *options, "example_app:create_app()"]
+        server = subprocess.Popen(command, env=env, pass_fds=[listener.fileno()])
+    try:
+        yield port
+    finally:
+        server.terminate()
+        server.wait()
 
 
 def call(port: int, path: str, order: object = None, key: str | None = None, account: str = "alice") -> Reply:
@@ -145,16 +148,32 @@ def show_timeout(port: int) -> None:
     show("The retry carries on, and gets that same charge.", again, is_order(again, 3))
 
 
-def show_kill(port: int) -> None:
-    key = str(uuid4())
+def show_killed_order(port: int, key: str, title: str) -> None:
     mishaps.append(lambda: os.kill(int(request.headers["Shop-Worker"]), signal.SIGKILL))
     try:
-        first: object = call(port, "/orders", TEA, key)
+        answer: object = call(port, "/orders", TEA, key)
     except ConnectionError as error:
-        first = error
-    show("A worker is killed in mid-checkout, just after the charge.", first, isinstance(first, ConnectionError))
+        answer = error
+    show(title, answer, isinstance(answer, ConnectionError))
+
+
+def show_kill(port: int) -> None:
+    key = str(uuid4())
+    show_killed_order(port, key, "A worker is killed in mid-checkout, just after the charge.")
     again = call_until_answered(port, key)
     show("Another worker finishes the checkout for the retry.", again, is_order(again, 4))
+
+
+def show_resumer(port: int, env: dict[str, str]) -> None:
+    show_killed_order(port, str(uuid4()), "Another is killed, and this time the client never comes back.")
+    left = call(port, "/orders/5")
+    show("The card is charged, but the order does not say so.", left, left.body["charge"] is None)
+    time.sleep(LEASE_SECONDS)  # Until then, the worker might only be slow.
+    command = [sys.executable, "-m", "flask", "--app", "example_app", "idem", "resume", "--now"]
+    printed = subprocess.check_output(command, env=env, text=True).strip()
+    show("`flask idem resume` finishes the checkout.", printed, printed.endswith("attempt 2 finished"))
+    order = call(port, "/orders/5")
+    show("The order has that charge, and its receipt is sent.", order, order.body["charge"] == "ch_5")
 
 
 def is_order(reply: Reply, number: int) -> bool:
@@ -164,12 +183,17 @@ def is_order(reply: Reply, number: int) -> bool:
 def main() -> None:
     with (
         providing() as provider_port,
-        serving(PROVIDER_PORT=provider_port, PROVIDER_TIMEOUT=TIMEOUT_SECONDS, IDEM_LEASE=LEASE_SECONDS) as port,
+        environment(PROVIDER_PORT=provider_port, PROVIDER_TIMEOUT=TIMEOUT_SECONDS, IDEM_LEASE=LEASE_SECONDS) as env,
+        serving(env) as port,
     ):
         for scene in (show_duplicates, show_race, show_timeout, show_kill):
             scene(port)
+        if env.get("SHOP_STORE", "").startswith("memcached"):
+            print("\nmemcached can't list its keys, so the scene with a resumer is left out.")
+        else:
+            show_resumer(port, env)
         totals = {"orders": len(call(port, "/orders").body), **call(provider_port, "/totals").body}
-        show("Four purchases, and nothing done twice.", totals, totals == {"orders": 4, "charges": 4, "emails": 4})
+        show("Each order has one charge and one email.", totals, len(set(totals.values())) == 1)
 
 
 if __name__ == "__main__":

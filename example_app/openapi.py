@@ -8,18 +8,29 @@ from apispec import APISpec
 
 from flask_idem.contrib.openapi import IdempotencyPlugin
 
-from .orders import ITEMS
+from .carts import MOST, PRICES
 
-WANTED = {"item": {"enum": ITEMS}, "quantity": {"type": "integer", "minimum": 1, "maximum": 99, "default": 1}}
-ORDER = {"id": {"type": "integer"}, "account": {"type": "string"}, **WANTED, "refunds": {"type": "integer"}}
-CHARGE = {"charge": {"type": ["string", "null"]}}
-ORDER_ID = {"name": "order_id", "in": "path", "schema": {"type": "integer"}}
+INTEGER = {"type": "integer"}
+WANTED = {"item": {"enum": list(PRICES)}, "quantity": {**INTEGER, "minimum": 1, "maximum": MOST, "default": 1}}
+ORDER = {
+    "id": INTEGER,
+    "account": {"type": "string"},
+    "cart_id": {"type": "string"},
+    "lines": {"type": "array", "items": {"type": "object", "properties": {**WANTED, "cents": INTEGER}}},
+    "cents": INTEGER,
+    "charge": {"type": ["string", "null"]},
+    "emailed": {"enum": [0, 1]},
+    "refunds": INTEGER,
+    "cancelled": {"enum": [0, 1]},
+}
+REFUNDS = {"type": "object", "properties": {"id": INTEGER, "refunds": INTEGER}}
+ORDER_ID = {"name": "order_id", "in": "path", "schema": INTEGER}
 
 
 def document() -> dict[str, Any]:
     spec = APISpec("Shop", "1", "3.1.0", [IdempotencyPlugin()], security=[{"token": []}])
     spec.components.security_scheme("token", {"type": "http", "scheme": "bearer"})
-    spec.components.schema("Order", {"type": "object", "required": list(ORDER), "properties": {**ORDER, **CHARGE}})
+    spec.components.schema("Order", {"type": "object", "required": list(ORDER), "properties": ORDER})
 
     wanted = _json({"type": "object", "required": ["item"], "properties": WANTED})
     create = {"requestBody": wanted, **_answers(201, "The new order.", "Order")}
@@ -28,7 +39,7 @@ def document() -> dict[str, Any]:
     spec.path("/orders", operations={"post": create, "get": index})
     for method, path, operation in [
         ("get", "/orders/{order_id}", _answers(200, "The order.", "Order")),
-        ("post", "/admin/orders/{order_id}/refunds", _answers(201, "The refunded order.", "Order")),
+        ("post", "/admin/orders/{order_id}/refunds", _answers(201, "The order's count of refunds.", REFUNDS)),
         ("delete", "/admin/orders/{order_id}", _answers(204, "The order is cancelled.")),
     ]:
         spec.path(path, operations={method: operation}, parameters=[ORDER_ID])

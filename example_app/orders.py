@@ -7,16 +7,15 @@ from typing import Any
 from flask import abort, g, request, url_for
 from flask.typing import ResponseReturnValue
 
-from flask_idem import Blueprint
+from flask_idem import Blueprint, step
 
+from . import carts
 from .accounts import authenticate
-from .database import execute
-from .purchases import purchase
+from .checkout import checkout
+from .database import HOLDS_KEYS, execute
+from .provider_client import ProviderError
 
-CENTS = {"tea": 300, "coffee": 400, "cocoa": 350}
-ITEMS = tuple(CENTS)
-
-_ORDERS = "SELECT orders.*, charge FROM orders LEFT JOIN payments ON order_id = id WHERE account = ?"
+_ORDERS = "SELECT orders.*, account FROM orders JOIN carts ON carts.id = cart_id WHERE account = ?"
 
 blueprint = Blueprint("orders", __name__, url_prefix="/orders")
 blueprint.before_request(authenticate)
@@ -28,22 +27,41 @@ def create() -> ResponseReturnValue:
     wanted = request.get_json()
     if not isinstance(wanted, dict):
         abort(400, "Send a JSON object with item and quantity.")
-    order = place_order(wanted.get("item"), wanted.get("quantity", 1))
-    return order, 201, {"Location": url_for(".show", order_id=order["id"])}
+    item = wanted.get("item")
+    quantity = wanted.get("quantity", 1)
+    if item not in list(carts.PRICES) or type(quantity) is not int or not 1 <= quantity <= carts.MOST:
+        abort(400, f"Order 1 to {carts.MOST} of: {', '.join(carts.PRICES)}.")
+    cart_id, cents = fill_cart(g.account, item, quantity)
+    try:
+        order_id = checkout(g.account, cart_id, cents)
+    except ProviderError:
+        abort(504, "The order is placed, but the provider did not answer. Retry with the same key to get it.")
+    return show(order_id), 201, {"Location": url_for(".show", order_id=order_id)}
+
+
+@step(transaction=HOLDS_KEYS)
+def fill_cart(account: str, item: str, quantity: int) -> tuple[str, int]:
+    """The cart's id and its total. The price is read inside the step, since it may change before a retry."""
+    cart_id = carts.create(account)
+    carts.add(cart_id, item, quantity)
+    return cart_id, quantity * carts.PRICES[item]
 
 
 @blueprint.get("")
 def index() -> ResponseReturnValue:
-    return execute(_ORDERS, g.account)
+    return [_with_lines(order) for order in placed_by(g.account)]
 
 
 @blueprint.get("/<int:order_id>")
 def show(order_id: int) -> dict[str, Any]:
-    found = execute(f"{_ORDERS} AND id = ?", g.account, str(order_id))
-    return found[0] if found else abort(404)
+    # The id goes in as text, since a number from a URL may be too large for SQLite.
+    found = execute(f"{_ORDERS} AND orders.id = ?", g.account, str(order_id))
+    return _with_lines(found[0]) if found else abort(404)
 
 
-def place_order(item: object, quantity: object) -> dict[str, Any]:
-    if item not in ITEMS or type(quantity) is not int or not 1 <= quantity <= 99:
-        abort(400, f"Order 1 to 99 of: {', '.join(ITEMS)}.")
-    return show(purchase(g.account, item, quantity, CENTS[item] * quantity))
+def placed_by(account: str) -> list[dict[str, Any]]:
+    return execute(f"{_ORDERS} ORDER BY orders.id", account)
+
+
+def _with_lines(order: dict[str, Any]) -> dict[str, Any]:
+    return {**order, "lines": carts.lines(order["cart_id"])}

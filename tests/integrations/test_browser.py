@@ -20,7 +20,6 @@ from selenium.webdriver import Keys
 from wtforms import HiddenField
 from wtforms.validators import Regexp
 
-from example_app import create_app, database
 from flask_idem import from_form, idempotent
 from tests.support.fixtures import needing_programs
 from tests.support.processes import wait_until
@@ -80,20 +79,6 @@ def state(browser):
 
 
 # Double clicks and retries
-
-
-@pytest.fixture
-def shop(serve, tmp_path):
-    return serve(create_app(tmp_path))
-
-
-def test_a_double_click_in_the_example_places_one_order(browser, shop):
-    browser.get(f"{shop.url}/checkout")
-    browser.double_click(shop.network)
-    key = shop.network.posts[0][1]
-    assert (browser.current_url, browser.one("h1").text) == (f"{shop.url}/receipts/1", "Order 1")
-    assert shop.network.posts == [(None, key)] * 2
-    assert database.execute("SELECT item, quantity FROM orders", app=shop) == [{"item": "tea", "quantity": 1}]
 
 
 @pytest.mark.parametrize(("browser", "script"), [(True, True), (False, False)], indirect=["browser"])
@@ -583,17 +568,6 @@ def test_htmx_sends_no_key_to_another_origin(browser, serve, open_list):
     open_list(body=allow + LIST.replace("/add", f"{serve(other).url}/add"), policy=TO_ANYWHERE)
     press(browser, "#more")
     assert other.network.posts == [(None, None)]
-
-
-def test_the_examples_cart_counts_each_click_and_orders_once(browser, shop):
-    installed("htmx.org")
-    browser.get(f"{shop.url}/cart")
-    for count, button in enumerate(["#add", "#add", "li button", "li button"], 1):
-        browser.one(button).click()
-        browser.wait_for(f"parseInt(document.querySelector('li').textContent) === {count} && {SETTLED}")
-    browser.double_click(shop.network, "#order")
-    assert (browser.one("[role=status]").text, browser.one("#lines").text) == ("Order 1: 4 tea", "Your cart is empty.")
-    assert database.execute("SELECT item, quantity FROM orders", app=shop) == [{"item": "tea", "quantity": 4}]
 
 
 # Turbo

@@ -1,12 +1,9 @@
 """The example shop."""
 
 import os
-import re
-import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from functools import partial
 
 import pytest
@@ -15,13 +12,16 @@ from openapi_spec_validator import validate
 from prometheus_client.parser import text_string_to_metric_families
 
 from example_app import create_app, database, demo, provider
+from example_app.extension import idem
 from flask_idem.testing import crash, race, store_down
 from tests.support.gunicorn import ROOT
 
 from .apps import REPLAYED, refusal
 from .documents import assert_described
+from .shop import charged
 
 TEA = {"item": "tea", "quantity": 2}
+STEPS = ["write_order", "charge", "record_charge", "send_receipt", "record_email"]
 
 
 @pytest.fixture(autouse=True)
@@ -72,19 +72,19 @@ def test_keys_outlive_a_restart(shop, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("method", "path", "status", "refunds_left"),
-    [("POST", "/admin/orders/1/refunds", 201, [1]), ("DELETE", "/admin/orders/1", 204, [])],
+    ("method", "path", "status", "column"),
+    [("POST", "/admin/orders/1/refunds", 201, "refunds"), ("DELETE", "/admin/orders/1", 204, "cancelled")],
 )
-def test_the_admin_acts_once(shop, method, path, status, refunds_left):
+def test_the_admin_acts_once(shop, method, path, status, column):
     call(shop)
     send = partial(call, shop, method, path)
     assert refusal(send("admin", None)) == (400, "key_missing")
     assert [send(account).status_code for account in ("admin", "admin", "alice")] == [status, status, 403]
-    assert [order["refunds"] for order in call(shop, "GET").json] == refunds_left
+    assert [order[column] for order in call(shop, "GET").json] == [1]
 
 
 @pytest.mark.parametrize("when", ["before", "inside", "after"])
-@pytest.mark.parametrize("step", ["write_order", "charge", "record_charge", "send_receipt"])
+@pytest.mark.parametrize("step", ["fill_cart", *STEPS])
 def test_a_purchase_that_was_cut_off_does_nothing_twice(shop, tmp_path, step, when):
     with crash(shop, when, step):
         call(shop)
@@ -106,31 +106,65 @@ def test_the_counters_count(shop):
     assert stats(shop)["cache_failures"] >= 1  # Taking the claim back may have failed too.
 
 
-def test_the_checkout_makes_one_order_of_each_form(shop):
-    browser = shop.test_client()
-    for number in (1, 2):
-        key = re.search(r'name="idempotency_key" value="(.+?)"', browser.get("/").text)[1]
-        for _ in range(2):
-            receipt = browser.post("/checkout", data={**TEA, "idempotency_key": key}, follow_redirects=True)
-            assert f"<h1>Order {number}</h1>" in receipt.text
-    stranger = shop.test_client()
-    assert refusal(stranger.post("/checkout", data={**TEA, "idempotency_key": key})) == (400, "caller_unknown")
-    assert stranger.get("/receipts/1").status_code == 404
+def filled_cart(shop):
+    """A visitor, and the address of a cart that costs 950 cents."""
+    visitor = shop.test_client()
+    cart = visitor.get("/").location
+    for number, item in enumerate(["tea", "tea", "cocoa"]):
+        visitor.post(f"{cart}/items", data={"item": item, "idempotency_key": f"add-{number}"})
+    return visitor, cart
 
 
-@pytest.mark.parametrize("cut_off", [None, "inside", "after"])
-def test_a_cart_of_tea_and_cocoa_is_charged_for_both(shop, tmp_path, cut_off):
-    browser = shop.test_client()
-    browser.get("/cart")
-    order = partial(browser.post, "/cart/order", data={"tea": 2, "cocoa": 1, "idempotency_key": "k1"})
-    if cut_off:
-        with crash(shop, cut_off, "charge"):
-            order()
-    assert [order().status_code for _ in range(2)] == [303, 303]
-    with closing(sqlite3.connect(tmp_path / "provider.sqlite3")) as books:
-        assert books.execute("SELECT id, cents FROM charges ORDER BY id").fetchall() == [(1, 600), (2, 350)]
-    paid = database.execute("SELECT item, charge FROM orders JOIN payments ON order_id = id ORDER BY id", app=shop)
-    assert paid == [{"item": "tea", "charge": "ch_1"}, {"item": "cocoa", "charge": "ch_2"}]
+def order(visitor, cart, key="k1", cents=950):
+    return visitor.post(f"{cart}/order", data={"cents": cents, "idempotency_key": key})
+
+
+@pytest.mark.parametrize("finisher", ["retry", "resumer"])
+@pytest.mark.parametrize("step", STEPS)
+def test_a_cart_that_was_cut_off_is_charged_once(shop, step, finisher):
+    visitor, cart = filled_cart(shop)
+    with crash(shop, "inside", step):
+        order(visitor, cart)
+    if finisher == "retry":
+        assert order(visitor, cart).location == "/receipts/1"
+    else:
+        with shop.app_context():
+            idem.resume(now=True)
+    receipt = visitor.get("/receipts/1").text
+    assert ("You have paid" in receipt, "We have emailed" in receipt) == (True, step != "send_receipt")
+    assert order(visitor, cart, "another-tab").location == "/receipts/1"
+    assert charged(shop) == [950]
+
+
+def test_tabs_that_order_one_cart_at_once_make_one_order(shop):
+    visitor, cart = filled_cart(shop)
+
+    def order_in_a_tab(number):
+        tab = shop.test_client()
+        tab.set_cookie("session", visitor.get_cookie("session").value)
+        return order(tab, cart, f"tab-{number}").location
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(order_in_a_tab, range(4))) == {"/receipts/1"}
+    assert charged(shop) == [950]
+
+
+@pytest.mark.parametrize(("cents", "status"), [(1, 303), (0, 400), ("x", 400), (10**30, 400)])
+def test_the_form_does_not_set_the_price(shop, cents, status):
+    visitor, cart = filled_cart(shop)
+    assert order(visitor, cart, cents=cents).status_code == status
+    assert stats(shop)["orders"] == 0
+
+
+def test_a_cart_and_its_receipt_are_only_for_their_visitor(shop):
+    visitor, cart = filled_cart(shop)
+    other = shop.test_client()
+    assert refusal(order(other, cart)) == (400, "caller_unknown")
+    other.get("/")
+    answers = [other.get(cart), other.post(f"{cart}/items", data={"item": "tea", "idempotency_key": "k1"})]
+    answers += [order(other, cart), other.get(order(visitor, cart).location)]
+    assert [(answer.status_code, 'href="/"' in answer.text) for answer in answers] == [(404, True)] * 4
+    assert charged(shop) == [950]
 
 
 def test_the_document_describes_the_answers_under_faults(shop):
@@ -152,7 +186,7 @@ def url():
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(ROOT)
         patch.delenv("SHOP_STORE", raising=False)
-        with demo.serving() as port:
+        with demo.environment() as env, demo.serving(env) as port:
             yield f"http://127.0.0.1:{port}"
 
 
@@ -204,4 +238,5 @@ def test_the_demo_passes(new_store_url, kind):
     command = [sys.executable, "-m", "example_app.demo"]
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "Four purchases, and nothing done twice" in result.stdout
+    count = 4 if kind == "memcached" else 5
+    assert result.stdout.endswith(f"{dict.fromkeys(['orders', 'charges', 'emails'], count)}\n")

@@ -1,0 +1,38 @@
+"""Carts. They are in the database, so that every tab and every retry sees the same one."""
+
+from __future__ import annotations
+
+from typing import Any
+from uuid import uuid4
+
+from .database import execute
+
+PRICES = {"tea": 300, "coffee": 400, "cocoa": 350}  # In cents.
+MOST = 99
+
+_OPEN = "SELECT id FROM carts WHERE account = ? AND NOT EXISTS (SELECT 1 FROM orders WHERE cart_id = carts.id)"
+
+
+def create(account: str) -> str:
+    return execute("INSERT INTO carts VALUES (?, ?) RETURNING id", uuid4().hex, account)[0]["id"]
+
+
+def current(account: str) -> str:
+    """The id of the cart that the account has not ordered yet. It gets a new one if there is none."""
+    execute(f"INSERT INTO carts SELECT ?, ? WHERE NOT EXISTS ({_OPEN})", uuid4().hex, account, account)
+    return execute(_OPEN, account)[0]["id"]
+
+
+def add(cart_id: str, item: str, quantity: int) -> None:
+    """A cart that has been ordered stays as it is. The check and the write are one statement, so nothing gets between."""
+    statement = """
+        INSERT INTO lines SELECT ?, ?, ?, ? WHERE NOT EXISTS (SELECT 1 FROM orders WHERE cart_id = ?)
+        ON CONFLICT (cart_id, item) DO UPDATE SET quantity = min(quantity + excluded.quantity, ?)
+    """
+    execute(statement, cart_id, item, quantity, PRICES[item], cart_id, MOST)
+
+
+def lines(cart_id: str) -> list[dict[str, Any]]:
+    return execute(
+        "SELECT item, quantity, quantity * price AS cents FROM lines WHERE cart_id = ? ORDER BY rowid", cart_id
+    )
