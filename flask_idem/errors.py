@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import msgspec
 from flask import current_app, has_app_context
@@ -74,7 +75,7 @@ _PAGE = Markup(
     '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n<meta name="viewport" content="width=device-width">\n'
     "<title>{0}</title>\n<h1>{0}</h1>\n<p>{1}</p>\n"
 )
-_LINK = Markup('<p><a href="{}">See what happened to it</a></p>\n')
+_LINK = Markup('<p><a href="{}">{}</a></p>\n')
 
 
 class ConfigurationError(ValueError):
@@ -117,7 +118,11 @@ class IdempotencyError(HTTPException):
         if is_browser(environ):
             reason = REASONS[self.reason]
             page = _PAGE.format(reason.heading, reason.advice)
-            return page + _LINK.format(self.location) if self.location else page
+            if self.location:
+                return page + _LINK.format(self.location, "See what happened to it")
+            # A link to the form would give it a new key, and invite a visitor to pay twice.
+            root = Request(environ, populate_request=False, shallow=True).script_root
+            return page + _LINK.format(f"{quote(root)}/", "Go to the home page")
         kind = f"{self.docs_url}#{self.reason}" if self.docs_url else "about:blank"
         problem = {"type": kind, "title": self.name, "status": self.code, "detail": self.description}
         return msgspec.json.encode({**problem, "reason": self.reason}).decode() + "\n"

@@ -143,7 +143,14 @@ def test_the_link_is_only_for_whoever_sent_the_first_form(difference):
         other.environ_base["REMOTE_ADDR" if difference == "address" else "HTTP_USER_AGENT"] = "192.0.2.9"
     site.test_client().post("/checkout", data={"idempotency_key": key, "address": "a"})
     refused = other.post("/checkout", data={"idempotency_key": key, "address": "b"}, headers=BROWSER)
-    assert (refused.status_code, "href" in refused.text) == (422, False)
+    assert (refused.status_code, re.findall('href="(.*)"', refused.text)) == (422, ["/"])
+
+
+@pytest.mark.parametrize("reason", REASONS)
+@pytest.mark.parametrize(("root", "home"), [("", "/"), ("/my shop", "/my%20shop/")])
+def test_every_refusal_page_has_a_way_onward(reason, root, home):
+    page = IdempotencyError(reason).get_body({"HTTP_ACCEPT": "text/html", "SCRIPT_NAME": root})
+    assert f'<a href="{home}">Go to the home page</a>' in page
 
 
 def test_a_correction_is_remembered_for_its_own_whole_ttl():
@@ -158,7 +165,7 @@ def test_a_correction_is_remembered_for_its_own_whole_ttl():
 
 @pytest.mark.parametrize(
     ("location", "link"),
-    [("javascript:alert(1)", []), (" JavaScript:alert(1)", []), ('/a"><b>?x&y', ["/a%22%3E%3Cb%3E?x&amp;y"])],
+    [("javascript:alert(1)", ["/"]), (" JavaScript:alert(1)", ["/"]), ('/a"><b>?x&y', ["/a%22%3E%3Cb%3E?x&amp;y"])],
 )
 def test_the_link_is_never_code(location, link):
     app = make_app()
