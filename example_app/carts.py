@@ -24,7 +24,7 @@ def current(account: str) -> str:
 
 
 def add(cart_id: str, item: str, quantity: int) -> None:
-    """A cart that has been ordered stays as it is. The check and the write are one statement, so nothing gets between."""
+    """A cart that has been ordered stays as it is. One statement checks and writes, so no order gets between."""
     statement = """
         INSERT INTO lines SELECT ?, ?, ?, ? WHERE NOT EXISTS (SELECT 1 FROM orders WHERE cart_id = ?)
         ON CONFLICT (cart_id, item) DO UPDATE SET quantity = min(quantity + excluded.quantity, ?)
@@ -33,6 +33,5 @@ def add(cart_id: str, item: str, quantity: int) -> None:
 
 
 def lines(cart_id: str) -> list[dict[str, Any]]:
-    return execute(
-        "SELECT item, quantity, quantity * price AS cents FROM lines WHERE cart_id = ? ORDER BY rowid", cart_id
-    )
+    statement = "SELECT item, quantity, quantity * price AS cents FROM lines WHERE cart_id = ? ORDER BY rowid"
+    return execute(statement, cart_id)

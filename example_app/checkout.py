@@ -1,4 +1,4 @@
-"""The checkout, as a workflow. If it is cut off, a retry or ``flask idem resume`` carries on from the step it was at."""
+"""The checkout, as a workflow. If it is cut off, a retry or ``flask idem resume`` finishes it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def checkout(account: str, cart_id: str, cents: int) -> int | None:
 
 @step(transaction=HOLDS_KEYS)  # The row and the step's result commit together: exactly once.
 def write_order(cart_id: str, cents: int) -> int | None:
-    # A key stops the duplicates of one request. Two tabs send two requests, so it takes the unique cart_id to stop those.
+    # A key stops the duplicates of one request. Two tabs send two requests, and the unique cart_id stops the second.
     statement = """
         INSERT INTO orders (cart_id, cents)
         SELECT cart_id, sum(quantity * price) AS total FROM lines WHERE cart_id = ? GROUP BY cart_id HAVING total = ?

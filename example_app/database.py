@@ -29,7 +29,7 @@ db = SQLAlchemy(engine_options={"connect_args": {"timeout": 20}})
 
 def init_app(app: Flask) -> None:
     Path(app.instance_path).mkdir(parents=True, exist_ok=True)
-    app.config["SQLALCHEMY_DATABASE_URI"] = "sqlite:///shop.sqlite3"
+    app.config["SQLALCHEMY_DATABASE_URI"] = "sqlite:///tea-shop.sqlite3"
     db.init_app(app)
     with app.app_context():
         for table in TABLES:

@@ -8,6 +8,7 @@ from uuid import uuid4
 
 from flask import Response, abort, current_app, flash, g, redirect, render_template, request, session, url_for
 from flask.typing import ResponseReturnValue
+from werkzeug.exceptions import HTTPException
 
 from flask_idem import Blueprint, IdempotencyError, from_form
 
@@ -92,10 +93,13 @@ def receipt(order_id: int) -> ResponseReturnValue:
     return render_template("receipt.html", order=orders.show(order_id))
 
 
-@blueprint.errorhandler(400)
-@blueprint.errorhandler(404)
-@blueprint.errorhandler(500)
-def show_error(error: Any) -> ResponseReturnValue:
+@blueprint.app_errorhandler(400)
+@blueprint.app_errorhandler(404)
+@blueprint.app_errorhandler(405)
+@blueprint.app_errorhandler(500)
+def show_error(error: HTTPException) -> ResponseReturnValue:
+    if request.path.startswith(("/orders", "/admin")):  # The API's errors have their own words.
+        return error
     return render_template("error.html", status=error.code), error.code
 
 

@@ -1,6 +1,6 @@
 // htmx says nothing when a request fails, so the page does.
 const showProblem = (isShown) => document.getElementById("problem").hidden = !isShown;
 
-addEventListener("htmx:before:request", () => showProblem(false));
+addEventListener("htmx:config:request", () => showProblem(false));
 addEventListener("htmx:error", () => showProblem(true));
 addEventListener("htmx:response:error", () => showProblem(true));

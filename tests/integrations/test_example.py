@@ -162,8 +162,8 @@ def test_a_cart_and_its_receipt_are_only_for_their_visitor(shop):
     assert refusal(order(other, cart)) == (400, "caller_unknown")
     other.get("/")
     answers = [other.get(cart), other.post(f"{cart}/items", data={"item": "tea", "idempotency_key": "k1"})]
-    answers += [order(other, cart), other.get(order(visitor, cart).location)]
-    assert [(answer.status_code, 'href="/"' in answer.text) for answer in answers] == [(404, True)] * 4
+    answers += [order(other, cart), other.get(order(visitor, cart).location), other.get("/nowhere")]
+    assert [(answer.status_code, 'href="/"' in answer.text) for answer in answers] == [(404, True)] * 5
     assert charged(shop) == [950]
 
 
@@ -229,7 +229,7 @@ def test_the_metrics_add_up_over_the_workers(url):
     before = claims()
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(order, range(8)))
-        assert set(pool.map(claims, range(8))) == {before + 8}
+        assert set(pool.map(claims, range(8))) == {before + 16}  # Each order's request and workflow.
 
 
 @pytest.mark.parametrize("kind", [None, "redis", "memcached"])
