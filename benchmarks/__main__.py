@@ -15,6 +15,7 @@ PARTS = {
     "databases": "latency",
     "workflows": "steps",
     "steps": "steps",
+    "resuming": "resuming",
     "functions": "functions",
     "throughput": "throughput",
     "uncovered": "latency",

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections.abc import Callable, Iterator
+from time import perf_counter
 from typing import Any
 
+import redis.asyncio
 from flask import Flask
 
 from flask_idem import Idempotency
@@ -23,41 +26,77 @@ Ship = Callable[..., Any]
 class Task:
     runs = 0
 
-    def __init__(self, protect: Callable[[Ship], Ship] | None = None) -> None:
+    def __init__(self, protect: Callable[[Ship], Ship] | None, *, is_async: bool = False) -> None:
         def ship(order_id: str, order: dict[str, Any]) -> dict[str, str]:
             self.runs += 1
             return {"order": order_id, "parcel": "pcl_8f3kd92jf"}
 
+        async def ship_async(order_id: str, order: dict[str, Any]) -> dict[str, str]:
+            return ship(order_id, order)
+
+        function = ship_async if is_async else ship
         self.protected = protect is not None
-        self.ship = protect(ship) if protect else ship
+        self.ship = protect(function) if protect else function
+
+
+class BlockingClient:
+    """pyidempotent runs each call of a plain function in a new event loop, which an async connection can't outlive."""
+
+    def __init__(self, url: str) -> None:
+        self._client = redis.from_url(url)
+
+    async def get(self, name: str) -> Any:
+        return self._client.get(name)
+
+    async def set(self, name: str, value: str, **options: Any) -> Any:
+        return self._client.set(name, value, **options)
 
 
 def functions(seconds: float) -> Iterator[Table]:
+    with RedisServer() as server:
+        app = Flask("worker")
+        idem = Idempotency(app, store=server.url)
+        tasks = {name: Task(each) for name, each in _decorators(idem, server.url, is_async=False).items()}
+        yield _compare("functions", tasks, _time, seconds)
+        tasks = {name: Task(each, is_async=True) for name, each in _decorators(idem, server.url, is_async=True).items()}
+        loop = asyncio.new_event_loop()  # It stays open, since the peers' connections belong to it.
+        yield _compare("async-functions", tasks, lambda *call: loop.run_until_complete(_time_async(*call)), seconds)
+
+
+def _compare(name: str, tasks: dict[str, Task], time: Callable[[Task, str], float], seconds: float) -> Table:
+    added(tasks, time, 1)  # In its first second, a process waits for each completion.
+    times = added(tasks, time, seconds)
+    return Table(name, ["", *times], list(beside(times, set(times) - {"bare", "Flask-Idem"})))
+
+
+def _decorators(idem: Idempotency, url: str, is_async: bool) -> dict[str, Any]:
+    import idemkit
+    import pyidempotent
     from exactly_once import Store, once
-    from idemkit import MethodConfig, RedisBackend, idempotent_sync
+    from pyidempotent.backends.redis import RedisBackend
 
     def powertools(ship: Ship) -> Ship:
         guarded = peers.powertools_decorator(url)(lambda call: ship(call["key"], call["body"]))
         return lambda order_id, order: guarded(call={"key": order_id, "body": order})
 
-    with RedisServer() as redis:
-        url, app = redis.url, Flask("worker")
-        config = MethodConfig(
-            key_fields=["order_id"],
-            scope=lambda call: "shop",
-            validation_fingerprint=lambda call: json.dumps(call, sort_keys=True).encode(),
-        )
-        decorators = {
-            "bare": None,
-            "idemkit": idempotent_sync(backend=RedisBackend.from_url(url), config=config),
-            "Powertools": powertools,
-            "exactly-once": once(Store.redis(url), key=_key, fingerprint=lambda order_id, order: order),
-            "Flask-Idem": Idempotency(app, store=url).once("ship", key=_key),
-        }
-        tasks = {name: Task(each) for name, each in decorators.items()}
-        added(tasks, _time, 1)  # In its first second, a process waits for each completion.
-        times = added(tasks, _time, seconds)
-    yield Table("functions", ["", *times], list(beside(times, peers.NAMES)))
+    config = idemkit.MethodConfig(
+        key_fields=["order_id"],
+        scope=lambda call: "shop",
+        validation_fingerprint=lambda call: json.dumps(call, sort_keys=True).encode(),
+    )
+    with_idemkit = idemkit.idempotent if is_async else idemkit.idempotent_sync
+    client = redis.asyncio.from_url(url) if is_async else BlockingClient(url)
+    decorators = {
+        "bare": None,
+        "idemkit": with_idemkit(backend=idemkit.RedisBackend.from_url(url), config=config),
+        "Powertools": powertools,
+        "exactly-once": once(Store.redis(url), key=_key, fingerprint=lambda order_id, order: order),
+        "pyidempotent": pyidempotent.idempotent(RedisBackend(client), key_extractor=lambda order_id, **_: order_id),
+        "Flask-Idem": idem.once("ship_async" if is_async else "ship", key=_key),
+    }
+    if is_async:
+        del decorators["Powertools"]  # It takes no async function.
+    return decorators
 
 
 def _key(order_id: str, order: object) -> str:
@@ -66,3 +105,9 @@ def _key(order_id: str, order: object) -> str:
 
 def _time(task: Task, key: str) -> float:
     return seconds_of(lambda: task.ship(order_id=key, order=ORDER)) * 1e6
+
+
+async def _time_async(task: Task, key: str) -> float:
+    start = perf_counter()
+    await task.ship(order_id=key, order=ORDER)
+    return (perf_counter() - start) * 1e6

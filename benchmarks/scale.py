@@ -1,19 +1,25 @@
-"""A million live keys against a thousand."""
+"""A million live keys against a thousand, and a resumer that looks for work among them."""
 
 from __future__ import annotations
 
 import os
+import sqlite3
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from datetime import datetime, timedelta, timezone
+
+import redis
 
 from flask_idem.stores import MemcachedStore, MemoryStore, RedisStore, SQLAlchemyStore, SQLiteStore, Store
 from tests.support.servers import MariaDBServer, MemcachedServer, PostgresServer, RedisServer
 
 from . import apps
+from .resuming import Ours
 from .tables import Table
 from .timing import Call, medians, order_json, seconds_of
 
@@ -22,8 +28,37 @@ DAY = 86_400
 
 
 def scale(seconds: float) -> Iterator[Table]:
+    yield looking()
     header = ["store", "first, 1,000", "first, 1,000,000", "replay, 1,000", "replay, 1,000,000", "`idem list` s"]
     yield Table("scale", header, list(_rows(seconds)))
+
+
+def looking() -> Table:
+    """The median of five looks that find nothing, after one that must find the only unfinished workflow."""
+    rows = []
+    for kind in ("SQLite", "PostgreSQL", "Redis"):
+        with ExitStack() as stack:
+            url = _start(kind, stack)
+            _fill(url, sample_record(), SIZES[-1])
+            checkout = Ours(url)
+            checkout.die()
+            checkout.resume()
+            if checkout.finished != 1:
+                raise RuntimeError(f"The resumer missed the workflow on {kind}.")
+            look = statistics.median(seconds_of(checkout.resume) for _ in range(5))
+            rows.append([kind, f"{look * 1000:,.1f}", *(_blocks(url, checkout) if kind == "Redis" else "--")])
+    return Table("looking", ["store", "one look, ms", "median block, ms", "longest block, ms"], rows)
+
+
+def _blocks(url: str, checkout: Ours) -> list[str]:
+    """How long Redis spent on each command of one look, by its own log."""
+    with redis.from_url(url) as client:
+        client.config_set("slowlog-max-len", 100_000)
+        client.slowlog_reset()
+        client.config_set("slowlog-log-slower-than", 0)
+        checkout.resume()
+        blocks = [entry["duration"] / 1000 for entry in client.slowlog_get(100_000)]
+    return [f"{statistics.median(blocks):.1f}", f"{max(blocks):.1f}"]
 
 
 def _rows(seconds: float) -> Iterator[list[object]]:
@@ -33,7 +68,7 @@ def _rows(seconds: float) -> Iterator[list[object]]:
             urls = {str(size): _start(kind, stack) for size in SIZES}
             contenders = {size: apps.ours(url) for size, url in urls.items()}
             for size, url in urls.items():
-                _fill(_store_at(url), sample_record(), int(size))
+                _fill(url, sample_record(), int(size))
             # Short, or the measuring itself would add many thousands to the thousand.
             few, many = medians(contenders, call, min(seconds, 1)).values()
             cells = [cell for a, b in zip(few, many, strict=True) for cell in (a, f"{b:,.0f} ({b / a:.2f})")]
@@ -65,19 +100,33 @@ def _start(kind: str, stack: ExitStack) -> str:
     return stack.enter_context(server()).url
 
 
-def _fill(store: Store, value: bytes, count: int) -> None:
+def _fill(url: str, value: bytes, count: int) -> None:
+    store = _store_at(url)
     names = [f"idem:{os.urandom(32).hex()}" for _ in range(count)]
-    if not isinstance(store, SQLAlchemyStore):
+    store.insert(names.pop(), value, DAY)  # This makes the table.
+    batches = (names[start : start + 5000] for start in range(0, len(names), 5000))
+    if isinstance(store, SQLAlchemyStore):
+        now = datetime.now(timezone.utc)
+        row = {"token": value[:16].hex(), "record": value, "state": "done", "created_at": now, "updated_at": now}
+        row["expires_at"] = now + timedelta(seconds=DAY)
+        for batch in batches:
+            with store.engine.begin() as connection:
+                connection.execute(store.table.insert(), [{**row, "id": name} for name in batch])
+    elif isinstance(store, SQLiteStore):
+        with closing(sqlite3.connect(store.path)) as file, file:
+            file.execute("PRAGMA cache_size = -500000")
+            rows = ((name, time.time() + DAY, value) for name in names)
+            file.executemany("INSERT INTO idem_records (name, expires, value) VALUES (?, ?, ?)", rows)
+    elif isinstance(store, RedisStore):
+        with redis.from_url(url) as client:
+            for batch in batches:
+                pipeline = client.pipeline(transaction=False)
+                for name in batch:
+                    pipeline.set(name, value, ex=DAY)
+                pipeline.execute()
+    else:
         for name in names:
             store.insert(name, value, DAY)
-        return
-    store.insert(names.pop(), value, DAY)  # This makes the table.
-    now = datetime.now(timezone.utc)
-    row = {"token": value[:16].hex(), "record": value, "created_at": now, "updated_at": now}
-    for start in range(0, len(names), 5000):
-        rows = [{**row, "id": name, "expires_at": now + timedelta(seconds=DAY)} for name in names[start : start + 5000]]
-        with store.engine.begin() as connection:
-            connection.execute(store.table.insert(), rows)
 
 
 def _time_list(url: str) -> float:

@@ -6,7 +6,7 @@ import sqlite3
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from flask import request
@@ -21,6 +21,8 @@ from .peers import scoped_key
 from .tables import Table, beside
 from .timing import Call, added, order_json
 
+T = TypeVar("T")
+
 CALL = Call(order_json(300))
 RESULTS = {"small": "pay_8f3kd92jf", "100 KiB": "x" * 100 * 1024}
 CASES = ((1, "small"), (10, "small"), (1000, "small"), (1, "100 KiB"), (10, "100 KiB"))
@@ -30,12 +32,12 @@ def workflows(seconds: float) -> Iterator[Table]:
     rows = []
 
     def compare(database: str, flush: bool, our_store: Any, their_url: str) -> None:
-        with _dbos(their_url) as theirs:
+        with launched_dbos(their_url, _theirs) as theirs:
             contenders = {"bare": apps.bare(_view(3)), "DBOS": theirs, "Flask-Idem": _ours(our_store, 3)}
             rows.extend(beside(added(contenders, CALL, seconds), ["DBOS"], database, "yes" if flush else "no"))
 
     for flush in False, True:
-        with tempfile.TemporaryDirectory() as folder, _sqlite_like_ours(flush):
+        with tempfile.TemporaryDirectory() as folder, sqlite_like_ours(flush):
             compare("SQLite", flush, SQLiteStore(f"{folder}/keys", fsync=flush), f"sqlite:///{folder}/dbos")
     for flush in False, True:
         with PostgresServer("-c", f"fsync={flush}") as postgres:
@@ -76,8 +78,7 @@ def _ours(store: Any, count: int, size: str = "small", **options: Any) -> apps.S
     return apps.ours(store, _view(count, size, step), declare=idempotent(resumable=True), **options)
 
 
-@contextmanager
-def _dbos(url: str) -> Iterator[apps.Shop]:
+def _theirs() -> apps.Shop:
     from dbos import DBOS, SetWorkflowID
 
     def protect(view: apps.View) -> apps.View:
@@ -89,17 +90,25 @@ def _dbos(url: str) -> Iterator[apps.Shop]:
 
         return protected
 
+    return apps.bare(_view(3, as_step=DBOS.step()), protect=protect)
+
+
+@contextmanager
+def launched_dbos(url: str, declare: Callable[[], T]) -> Iterator[T]:
+    """DBOS must know its workflows before it is launched."""
+    from dbos import DBOS
+
     DBOS(config={"name": "shop", "system_database_url": url, "run_admin_server": False})
     try:
-        app = apps.bare(_view(3, as_step=DBOS.step()), protect=protect)
+        declared = declare()
         DBOS.launch()
-        yield app
+        yield declared
     finally:
         DBOS.destroy(destroy_registry=True)
 
 
 @contextmanager
-def _sqlite_like_ours(flush: bool) -> Iterator[None]:
+def sqlite_like_ours(flush: bool) -> Iterator[None]:
     """DBOS leaves SQLite on its slower rollback journal, and always flushes."""
 
     def set_up(connection: sqlite3.Connection, record: object) -> None:
