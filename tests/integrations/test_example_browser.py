@@ -29,6 +29,7 @@ def shop(browser, tmp_path, monkeypatch):
     """The browser is at its cart, which has one tea. The provider does the work of ``shop.failing``, and then fails."""
     monkeypatch.setattr(database, "OTHER_STORE", None)
     monkeypatch.setattr(provider, "CHARGE_SECONDS", 0)
+    monkeypatch.setenv("FLASK_IDEM_WAIT", "30")  # On a busy machine, a second click may wait for over five seconds.
     shop = create_app(tmp_path)
     shop.network = Network(shop, "default-src 'self'")
     shop.failing = None
