@@ -75,7 +75,16 @@ TOOLS = {
         "waitress",
     ],
     "docs": [*EVERY_FEATURE, "furo", "myst-parser", "pytest>=8", "sphinx"],
-    "bench": ["asyncpg", "aws-lambda-powertools", "boto3", "dbos", "exactly-once", "idemkit", "matplotlib"],
+    "bench": [
+        "asyncpg",
+        "aws-lambda-powertools",
+        "boto3",
+        "dbos",
+        "exactly-once",
+        "idemkit",
+        "matplotlib",
+        "pyidempotent",
+    ],
 }
 
 setup(

@@ -172,10 +172,12 @@ class Statements:
         return link.execute(self.remove, {"name": name, "owner": token.hex()}).rowcount == 1
 
     def read_page(
-        self, connection: sa.Connection, after: str, unfinished: bool
+        self, connection: sa.Connection, prefix: str, after: str, unfinished: bool
     ) -> tuple[list[tuple[str, Entry]], str | None]:
         """Some entries, and the name to go on after, unless they are the last."""
         page, end, column = self.page, None, self._table.c
+        # No upper bound is right in every collation, so the database passes over other apps' rows by their prefix.
+        page = page.where(column.id.startswith(prefix, autoescape=True))
         if unfinished:
             page = page.where(column.state != "done")  # NULL, for a value that is no record, passes no comparison.
             if end := connection.scalar(self.window_end, {"name": after}):

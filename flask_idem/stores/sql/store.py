@@ -135,7 +135,7 @@ class SQLAlchemyStore(Store):
 
     def _scan(self, prefix: str, unfinished: bool) -> Iterator[tuple[str, Entry]]:
         def read_page(line: SQLLine) -> Any:
-            return self.statements.read_page(line.connection, after, unfinished)
+            return self.statements.read_page(line.connection, prefix, after, unfinished)
 
         after = prefix
         while after is not None:
