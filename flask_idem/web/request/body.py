@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import logging
 from collections.abc import Iterable
+from functools import cached_property
 
 from flask import Request
 from werkzeug.exceptions import ClientDisconnected, LengthRequired
@@ -12,7 +13,7 @@ from werkzeug.wsgi import get_content_length, get_input_stream
 
 from ...core.outages import summarise
 from ...errors import ConfigurationError, IdempotencyError
-from .formdata import MAX_PARTS, Part, read_parts
+from .formdata import MAX_PARTS, Part, read_parts, sorted_fields
 from .spool import CHUNK_BYTES, IN_MEMORY_BYTES, Spool
 
 logger = logging.getLogger("flask_idem")
@@ -86,8 +87,12 @@ class Body:
             return self.spool.chunks()
         return (self._data[start : start + CHUNK_BYTES] for start in range(0, len(self._data), CHUNK_BYTES))
 
+    @cached_property
+    def fields(self) -> list[tuple[str, str]]:
+        """A form is parsed once, for both the key and the fingerprint. So is an upload."""
+        return sorted_fields(self.read())
+
     def parts(self, boundary: str, app_limit: int | None = None) -> list[Part]:
-        """An upload is parsed once, for both the key and the fingerprint."""
         if self._parts is None:
             self._parts = read_parts(self.chunks(), boundary, min(app_limit or MAX_PARTS, MAX_PARTS))
         return self._parts

@@ -84,7 +84,7 @@ def _content(media_type: str, boundary: str, body: Body, size: int, format_1: bo
         if size > MAX_PARSED_BYTES:
             return None
         if media_type == "application/x-www-form-urlencoded":
-            return "form", _without_csrf(sorted_fields(body.read()))
+            return "form", _without_csrf(body.fields)
         if media_type == "application/json" or media_type.endswith("+json"):
             data = body.read()
             if size <= NEVER_DENSE_BYTES or format_1 or not is_dense(data):

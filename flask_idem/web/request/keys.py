@@ -13,7 +13,7 @@ from ...errors import IdempotencyError
 from ...options import FORM_FIELD, KeySource, Policy
 from .body import Body
 from .fingerprint import MAX_PARSED_BYTES
-from .formdata import MAX_KEY_BYTES, sorted_fields
+from .formdata import MAX_KEY_BYTES
 from .jsondata import excerpt, is_dense
 
 PATTERN_SECONDS = 0.1
@@ -123,15 +123,15 @@ def _single_value(source: KeySource, request: Request, body: Body) -> object:
     size = body.load(request)
     if source.function is not None:
         return current_app.ensure_sync(source.function)()
-    return _in_json(_searched(body, size), source.name.split(".")) if size else None
+    return _in_json(_searched(body, size).read(), source.name.split(".")) if size else None
 
 
-def _searched(body: Body, size: int) -> bytes:
+def _searched(body: Body, size: int) -> Body:
     if size > MAX_SEARCHED_BYTES:
         raise IdempotencyError(
             "request_too_large", f"A body that holds the key may have up to {MAX_SEARCHED_BYTES} bytes."
         )
-    return body.read()
+    return body
 
 
 def _in_json(data: bytes, path: list[str]) -> object:
@@ -165,7 +165,7 @@ def _in_form(name: str, request: Request, body: Body) -> list[str]:
         return [part.text for part in parts if part.name == name and part.text is not None]
     # The fields come as Latin-1. Flask reads them as UTF-8, and leaves any other byte percent-encoded.
     wanted = name.encode().decode("latin-1")
-    values = [value.encode("latin-1") for field, value in sorted_fields(_searched(body, size)) if field == wanted]
+    values = [value.encode("latin-1") for field, value in _searched(body, size).fields if field == wanted]
     if sum(map(len, values)) > MAX_KEY_BYTES:
         raise _invalid("is too long")
     return [value.decode(errors="werkzeug.url_quote") for value in values]
