@@ -165,7 +165,9 @@ def _plain(value: Any, other: Callable[[Any], Any]) -> Any:
     if value is None or type(value) in (str, int, bool):
         return value
     if isinstance(value, dict):
-        members = {_member(name, other): _plain(each, other) for name, each in dict.items(value)}
+        members = {
+            name if type(name) is str else _member(name, other): _plain(each, other) for name, each in dict.items(value)
+        }
         if len(members) < len(value):
             raise ValueError("two keys of a dict are the same as text")
         return members

@@ -148,7 +148,7 @@ def _process(after_hooks: Callable[..., Response], *args: Any) -> Response:
         if attempt.has_changed_caller and _has_failed(attempt, response):
             del response.headers["Set-Cookie"]
             follow_caller(gate, attempt, {})  # A guest whose id a hook made up will get another one.
-        elif session.live.modified or "Set-Cookie" in response.headers or (user and user.claims_may_change):
+        elif session.live.modified or response.headers.getlist("Set-Cookie") or (user and user.claims_may_change):
             follow_response(gate, attempt, response)
     elif gate.replayed_cookies:
         response.headers.setlist("Set-Cookie", gate.replayed_cookies)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from flask import Response
@@ -24,7 +24,7 @@ _NEVER_REPLAYED = frozenset(f"{_SECRETS} {_PROXIES} {_HOPS} {REPLAYED.lower()}".
 _decode = msgspec.msgpack.Decoder(tuple[str, list[tuple[str, str]], bytes]).decode
 
 
-class Head(NamedTuple):
+class Head(msgspec.Struct):
     status_code: int
     status: str
     headers: list[tuple[str, str]]
