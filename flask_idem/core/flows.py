@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Generator
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial, wraps
 from typing import Any
 
@@ -76,7 +77,7 @@ def then_commit(flow: Flow, store: Store) -> Flow:
 async def _off_the_loop(call: Callable[[], Any]) -> Any:
     import asyncio
 
-    task = asyncio.ensure_future(asyncio.to_thread(call))
+    task = asyncio.get_running_loop().run_in_executor(None, copy_context().run, call)
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:

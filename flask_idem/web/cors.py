@@ -31,7 +31,7 @@ def is_cors(header: tuple[str, str]) -> bool:
 
 
 def without_cors(head: Head) -> Head:
-    return head._replace(headers=[header for header in head.headers if not is_cors(header)])
+    return Head(head.status_code, head.status, [header for header in head.headers if not is_cors(header)])
 
 
 def expose_headers(response: Response, origin: str) -> None:
