@@ -187,7 +187,7 @@ class Attempt:
             self._add_later_proofs()
         if self.error is not None and not is_abort(self.error):
             self.run.work.undo()  # Even where its handler has answered with a 4xx.
-        fate = self.run.end(self.ending(), self.head and self._answer(self.head), self.error)
+        fate = self.run.end(self.ending(), self._answer(self.head) if self.head else None, self.error)
         if self.later_pointers and fate not in (None, Fate.GIVE_BACK):
             self.place_later_pointers()
         self._reporter.detached = True

@@ -26,6 +26,7 @@ MAX_KEY_BYTES = 2**14
 _MAX_HEADER_BYTES = 2**16
 # The standard library takes up to 200 bytes for each that it unquotes, so it is given a slice at a time.
 _SLICE = re.compile(rb".{1,8192}[^%]*", re.DOTALL)
+_FIELD = re.compile(r"(?=[^&])([^&=]*)=?([^&]*)")
 # Werkzeug decodes a field as UTF-8 unless it names one of these.
 _CHARSETS = ("ascii", "us-ascii", "iso-8859-1")
 
@@ -53,16 +54,14 @@ def sorted_fields(data: bytes) -> list[tuple[str, str]]:
     """What ``parse_qsl`` gives for Latin-1, which keeps every byte apart. Repeats keep their order."""
     if data.count(b"&") >= MAX_FIELDS:
         raise IdempotencyError("request_too_large", f"A query or a form may have up to {MAX_FIELDS:,} fields.")
-    fields = []
-    for field in filter(None, data.replace(b"+", b" ").decode("latin-1").split("&")):
-        name, _, value = field.partition("=")
-        fields.append((_unquote(name), _unquote(value)) if "%" in field else (name, value))
+    fields: list[tuple[str, str]] = _FIELD.findall(data.replace(b"+", b" ").decode("latin-1"))
+    for index, (name, value) in enumerate(fields):
+        if "%" in name or "%" in value:
+            fields[index] = _unquote(name), _unquote(value)
     return sorted(fields, key=itemgetter(0))
 
 
 def _unquote(text: str) -> str:
-    if "%" not in text:
-        return text
     return b"".join(map(unquote_to_bytes, _SLICE.findall(text.encode("latin-1")))).decode("latin-1")
 
 
