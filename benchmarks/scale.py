@@ -28,12 +28,11 @@ DAY = 86_400
 
 
 def scale(seconds: float) -> Iterator[Table]:
-    yield looking()
     header = ["store", "first, 1,000", "first, 1,000,000", "replay, 1,000", "replay, 1,000,000", "`idem list` s"]
     yield Table("scale", header, list(_rows(seconds)))
 
 
-def looking() -> Table:
+def looking(seconds: float) -> Iterator[Table]:
     """The median of five looks that find nothing, after one that must find the only unfinished workflow."""
     rows = []
     for kind in ("SQLite", "PostgreSQL", "Redis"):
@@ -47,7 +46,7 @@ def looking() -> Table:
                 raise RuntimeError(f"The resumer missed the workflow on {kind}.")
             look = statistics.median(seconds_of(checkout.resume) for _ in range(5))
             rows.append([kind, f"{look * 1000:,.1f}", *(_blocks(url, checkout) if kind == "Redis" else "--")])
-    return Table("looking", ["store", "one look, ms", "median block, ms", "longest block, ms"], rows)
+    yield Table("looking", ["store", "one look, ms", "median block, ms", "longest block, ms"], rows)
 
 
 def _blocks(url: str, checkout: Ours) -> list[str]:

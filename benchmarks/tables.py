@@ -20,8 +20,8 @@ class Table(NamedTuple):
     chart: Mapping[str, Times] | None = None
 
     def __str__(self) -> str:
-        lines = [self.header, ["---"] * len(self.header), *self.rows]
-        return "\n".join(f"| {' | '.join(map(_cell, line))} |" for line in lines)
+        header, *rows = (f"| {' | '.join(map(_cell, line))} |" for line in (self.header, *self.rows))
+        return "\n".join([header, "|---" * len(self.header) + "|", *rows])
 
 
 def _cell(value: object) -> str:
@@ -40,11 +40,9 @@ def beside(times: Mapping[str, Times], peers: Collection[str], *labels: str) -> 
 
 
 def publish(table: Table) -> None:
-    """Replace what stands between ``<!-- name -->`` and ``<!-- /name -->``."""
+    """Replace what stands between ``<!-- name -->`` and ``<!-- /name -->``, if the page has this table."""
     place = re.compile(f"(?<=<!-- {table.name} -->\n).*(?=<!-- /{table.name} -->)", re.DOTALL)
-    page, found = place.subn(lambda _: f"\n{table}\n\n", PAGE.read_text(encoding="utf-8"))
-    if not found:
-        raise LookupError(f"{PAGE} has no markers for the table {table.name!r}.")
+    page = place.sub(lambda _: f"\n{table}\n\n", PAGE.read_text(encoding="utf-8"))
     PAGE.write_text(page, encoding="utf-8")
     if table.chart is not None:
         from .chart import draw
