@@ -252,6 +252,8 @@ Seconds = float | timedelta
 #: A function that takes no arguments, or its import path.
 Function = Callable[[], object] | str
 Key = Function | KeySource
+#: Some options, parsed, as one declaration or the app states them.
+Stated = Mapping[str, Any]
 
 
 class _SharedOptions(TypedDict, total=False):
@@ -344,7 +346,3 @@ def _outline(previous: object, error: Exception) -> str:
 
 def without_app_wide(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if name not in APP_WIDE}
-
-
-#: Options, with a word for where they were stated.
-Layer = tuple[str, Mapping[str, Any]]

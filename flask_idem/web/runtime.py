@@ -17,7 +17,7 @@ from ..core.keyspace import Keyspace
 from ..core.outages import summarise
 from ..core.sealing import Cipher
 from ..errors import ConfigurationError
-from ..options import APP_WIDE, OPTIONS, Layer, Policy, parse_options, without_app_wide
+from ..options import APP_WIDE, OPTIONS, Policy, Stated, parse_options, without_app_wide
 from ..plans import Naming, Plan, terms_of
 from ..stores.base import Store
 from ..stores.urls import store_from_url
@@ -29,7 +29,6 @@ from .declaring.marks import Cover
 
 logger = logging.getLogger("flask_idem")
 
-_APP_LEVEL = ("config", "constructor")
 _NAMED_ROUTES = 20
 _MODES = {"observe": "only observed", "off": "not checked"}
 # An app that is only observed behaves as it would without us. No duplicate waits, and nothing is carried on.
@@ -71,10 +70,11 @@ class Runtime:
         inputs = config, dict(self.keywords), app.secret_key, app.testing
         if self.serving or inputs == self._inputs:
             return
-        self._layers: list[Layer] = [
-            ("config", parse_options(without_app_wide(config), from_config=True)),
-            ("constructor", parse_options(without_app_wide(self.keywords))),
-        ]
+        from_config = parse_options(without_app_wide(config), from_config=True)
+        from_code = parse_options(without_app_wide(self.keywords))
+        self._defaults = from_config | from_code
+        if from_config.get("previous"):  # To forget one of its old values would run that retry again.
+            self._defaults["previous"] = from_config["previous"] | (from_code.get("previous") or {})
         store, prefix, secret, keys, docs_url = (_first(self.keywords.get(name), config.get(name)) for name in APP_WIDE)
         secret = _first(secret, app.secret_key, b"")
         self.store_is_unset = store is None
@@ -123,12 +123,12 @@ class Runtime:
 
     # Plans
 
-    def _plan(self, subject: str, layers: Sequence[Layer]) -> Plan:
-        """Merge the options of a route or a function, from the outside in."""
-        options = {name: value for _, stated in layers for name, value in stated.items()}
-        origins = {name: origin for origin, stated in layers for name in stated if origin != "default"}
+    def _plan(self, subject: str, defaults: Stated, declared: Sequence[Stated]) -> Plan:
+        """Merge the app's options with those of a route's or a function's declarations, from the outside in."""
+        own = {name: value for stated in declared for name, value in stated.items()}
+        options = {**defaults, **own}
         is_enforced = options.get("mode", "enforce") == "enforce"
-        is_inherited = origins.get("transaction") in _APP_LEVEL
+        is_inherited = "transaction" in defaults and "transaction" not in own
         on_obstacle = partial(self._meet_obstacle, subject, is_inherited)
         if not is_enforced:
             options.update(_OBSERVED)
@@ -136,22 +136,20 @@ class Runtime:
             if not (is_inherited and options.get("resumable")):
                 on_obstacle(problem)
             options["transaction"] = False
-            origins["transaction"] = "fallback"
         policy = Policy(**options)
         naming = self._naming(policy, {})
-        old_values = self._old_values(subject, layers, policy)
+        old_values = self._old_values(subject, [defaults, *declared], policy)
         previous = self._naming(policy, old_values)
         return Plan(
             policy=replace(policy, previous=old_values or None),
-            origins=origins,
-            terms=terms_of(policy, origins),
+            terms=terms_of(policy, options),
             naming=naming,
             previous=None if previous == naming else previous,
             local_only=is_enforced and self.store_is_unset and not (self.app.debug or self.app.testing),
             on_obstacle=on_obstacle,
         )
 
-    def _transaction_obstacle(self, options: Mapping[str, Any]) -> str | None:
+    def _transaction_obstacle(self, options: Stated) -> str | None:
         if options.get("resumable"):
             return "also resumable=True, where it is the steps that have transactions"
         with self.app.app_context():
@@ -170,11 +168,11 @@ class Runtime:
             self._keyspace(store, prefix), *(old.get(name, getattr(policy, name)) for name in Naming._fields[1:])
         )
 
-    def _old_values(self, subject: str, layers: Sequence[Layer], policy: Policy) -> dict[str, Any]:
+    def _old_values(self, subject: str, levels: Sequence[Stated], policy: Policy) -> dict[str, Any]:
         """A ``previous=`` speaks for its own level and those around it. What is set further in has not changed."""
         old: dict[str, Any] = {}
         further_in: set[str] = set()
-        for origin, stated in reversed(layers):
+        for stated in reversed(levels):
             given = stated.get("previous") or {}
             for name, value in given.items():
                 self._idle_previous.setdefault((id(given), name), subject)
@@ -182,8 +180,7 @@ class Runtime:
                     old.setdefault(name, value)
                     if self._naming(policy, {name: value}) != self._naming(policy, {}):
                         self._idle_previous[id(given), name] = None
-            if origin not in _APP_LEVEL:  # The config and the constructor are one level.
-                further_in.update(stated)
+            further_in.update(stated)
         return old
 
     def _check_previous(self, only: object = None) -> None:
@@ -194,15 +191,15 @@ class Runtime:
                     " deploy, and belongs in the declaration that has the new value. Fix it, move it or remove it."
                 )
 
-    def plan_for(self, function: object, name: str, options: Mapping[str, Any]) -> Plan:
+    def plan_for(self, function: object, name: str, options: Stated) -> Plan:
         """For a function that runs once."""
         if function not in self._function_plans:
             with self._lock:
                 self._configure()
                 # A function shares its caller's session, so it has to ask for a transaction itself.
                 passed_on = {name for name, option in OPTIONS.items() if option.for_functions} - {"transaction"}
-                layers = [(origin, {n: stated[n] for n in passed_on & {*stated}}) for origin, stated in self._layers]
-                plan = self._plan(f"The function {name!r}", [*layers, ("once", options)])
+                defaults = {option: value for option, value in self._defaults.items() if option in passed_on}
+                plan = self._plan(f"The function {name!r}", defaults, [options])
                 if options.get("previous"):
                     self._check_previous(options["previous"])
                 if not plan.is_enforced:
@@ -223,9 +220,9 @@ class Runtime:
                     " Keep one, or name its app: `with app.app_context():`"
                 )
             self._configure()
-            if any(options.get("previous") for _, options in self._layers):  # Functions may be all that it is for.
-                self._plan("the app", [*self._layers, ("default", {"transaction": False})])
-            self.coverage = Coverage(self.app, self._layers, self.covers, self._plan)
+            if self._defaults.get("previous"):  # Functions may be all that it is for.
+                self._plan("the app", self._defaults, [{"transaction": False}])
+            self.coverage = Coverage(self.app, self._defaults, self.covers, self._plan)
             self._check_previous()
             self.logins = Logins(self.app)
             if warn:

@@ -34,6 +34,8 @@ class Mark:
     holder: Any
     #: Some app has been seen to route the wrapper, so it was not written above ``@route``.
     routed: bool = False
+    #: What it covers without ``methods=``.
+    default_methods: tuple[str, ...] = UNSAFE_METHODS
 
 
 @dataclass(eq=False)
@@ -43,6 +45,7 @@ class Cover:
     patterns: tuple[str, ...]
     exempt: tuple[str, ...]
     declaration: Declaration
+    default_methods = ("POST",)
 
     def __str__(self) -> str:
         return f"idem.cover({', '.join(self.patterns) or '*'}) for {sorted(self.declaration.methods or ['POST'])}"
