@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import textwrap
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +18,7 @@ from ..core.keyspace import Keyspace
 from ..core.outages import summarise
 from ..core.sealing import Cipher
 from ..errors import ConfigurationError
-from ..options import APP_WIDE, OPTIONS, Policy, Stated, parse_options, without_app_wide
+from ..options import FOR_FUNCTIONS, Policy, Stated, parse_options, without_app_wide
 from ..plans import Naming, Plan, terms_of
 from ..stores.base import Store
 from ..stores.urls import store_from_url
@@ -29,7 +30,8 @@ from .declaring.marks import Cover
 
 logger = logging.getLogger("flask_idem")
 
-_NAMED_ROUTES = 20
+# A function shares its caller's session, so it has to ask for a transaction itself.
+_PASSED_TO_FUNCTIONS = FOR_FUNCTIONS - {"transaction"}
 _MODES = {"observe": "only observed", "off": "not checked"}
 # An app that is only observed behaves as it would without us. No duplicate waits, and nothing is carried on.
 _OBSERVED = {"wait": 0, "resumable": False, "recover": None, "transaction": False}
@@ -48,10 +50,11 @@ class Runtime:
     _inputs: object = None
     _stores_checked: object = None
 
-    def __init__(self, app: Flask, keywords: dict[str, Any], covers: list[Cover]) -> None:
+    def __init__(self, app: Flask, keywords: dict[str, Any]) -> None:
         self.app = app
         self.keywords = keywords
-        self.covers = covers
+        #: By the words that name each, oldest first.
+        self.covers: dict[str, Cover] = {}
         #: The routes that have a gate, by endpoint and method. It is filled at the first request.
         self.gated: dict[tuple[str | None, str], Route] = {}
         self._lock = threading.RLock()
@@ -75,14 +78,14 @@ class Runtime:
         self._defaults = from_config | from_code
         if from_config.get("previous"):  # To forget one of its old values would run that retry again.
             self._defaults["previous"] = from_config["previous"] | (from_code.get("previous") or {})
-        store, prefix, secret, keys, docs_url = (_first(self.keywords.get(name), config.get(name)) for name in APP_WIDE)
-        secret = _first(secret, app.secret_key, b"")
-        self.store_is_unset = store is None
-        self.docs_url = None if docs_url is None else _docs_url(docs_url)
-        self._store = self._build_store(store, "IDEM_STORE")
-        self._prefix = _prefix(prefix, "IDEM_PREFIX")
+        given = {name: value for name, value in [*config.items(), *self.keywords.items()] if value is not None}
+        secret = given.get("secret", app.secret_key or b"")
+        self.store_is_unset = "store" not in given
+        self.docs_url = _docs_url(given["docs_url"]) if "docs_url" in given else None
+        self._store = self._build_store(given.get("store"), "IDEM_STORE")
+        self._prefix = _prefix(given.get("prefix"), "IDEM_PREFIX")
         self._secret = secret if isinstance(secret, bytes) else str(secret).encode()
-        self._cipher = None if keys is None else _cipher(keys)
+        self._cipher = _cipher(given["encryption_keys"]) if "encryption_keys" in given else None
         #: The present one, and those that ``previous=`` names.
         self.keyspaces: dict[tuple[Store, str], Keyspace] = {}
         #: For each setting in each ``previous=``: a place where it changes nothing, or ``None`` once it has.
@@ -196,9 +199,7 @@ class Runtime:
         if function not in self._function_plans:
             with self._lock:
                 self._configure()
-                # A function shares its caller's session, so it has to ask for a transaction itself.
-                passed_on = {name for name, option in OPTIONS.items() if option.for_functions} - {"transaction"}
-                defaults = {option: value for option, value in self._defaults.items() if option in passed_on}
+                defaults = {key: value for key, value in self._defaults.items() if key in _PASSED_TO_FUNCTIONS}
                 plan = self._plan(f"The function {name!r}", defaults, [options])
                 if options.get("previous"):
                     self._check_previous(options["previous"])
@@ -222,7 +223,7 @@ class Runtime:
             self._configure()
             if self._defaults.get("previous"):  # Functions may be all that it is for.
                 self._plan("the app", self._defaults, [{"transaction": False}])
-            self.coverage = Coverage(self.app, self._defaults, self.covers, self._plan)
+            self.coverage = Coverage(self.app, self._defaults, self.covers.values(), self._plan)
             self._check_previous()
             self.logins = Logins(self.app)
             if warn:
@@ -244,10 +245,6 @@ class Runtime:
                 self.on_serving()
                 self.serving = True
         return self.coverage
-
-    def gated_route(self, endpoint: str | None, method: str) -> Route | None:
-        self.start_serving()
-        return self.gated.get((endpoint, method))
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -301,16 +298,11 @@ def _replays_to_a_guess(policy: Policy) -> bool:
 
 
 def _listed(routes: list[Route]) -> str:
-    more = f" and {len(routes) - _NAMED_ROUTES} more" if len(routes) > _NAMED_ROUTES else ""
-    return ", ".join(map(str, routes[:_NAMED_ROUTES])) + more
-
-
-def _first(*values: Any) -> Any:
-    return next((value for value in values if value is not None), None)
+    return textwrap.shorten(", ".join(map(str, routes)), 600, placeholder=" and more")
 
 
 def _prefix(value: object, label: str) -> str:
-    prefix = str(_first(value, "idem"))
+    prefix = "idem" if value is None else str(value)
     if not re.fullmatch(r"[A-Za-z0-9_.:-]{1,64}", prefix):
         raise ConfigurationError(f"{label} must be up to 64 letters, digits or any of _.:-, not {value!r}.")
     return prefix

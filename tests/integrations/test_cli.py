@@ -291,7 +291,7 @@ def test_a_long_list_is_whole():
 
 @pytest.mark.parametrize("app", ["memcached"], indirect=True)
 def test_memcached_cannot_list_but_the_log_has_the_id(app, caplog):
-    assert "flask idem show ID" in run(app, "list", status=1).stderr
+    assert "Take an id from a log line" in run(app, "list", status=1).stderr
     post(app, key="unknown")
     (record_id,) = re.findall(r"\(id (\S+)\) was refused: outcome_unknown", caplog.text)
     assert read(app, "show", record_id)["key"] == "unknown"

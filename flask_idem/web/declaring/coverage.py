@@ -87,7 +87,7 @@ class Coverage:
         self,
         app: Flask,
         defaults: Stated,
-        covers: Sequence[Cover],
+        covers: Collection[Cover],
         make_plan: Callable[[str, Stated, Sequence[Stated]], Plan],
     ) -> None:
         self.routes: dict[tuple[str | None, str], Route] = {}
@@ -186,7 +186,7 @@ class Coverage:
         return found
 
     def _check_patterns(self, cover: Cover) -> None:
-        methods = sorted(cover.declaration.methods or ["POST"])
+        methods = sorted(cover.declaration.methods or cover.default_methods)
         coverable = {route.endpoint for route in self.routes.values() if route.method in methods}
         _require_matches(cover.patterns, coverable, f"endpoint that takes {' or '.join(methods)}")
         _require_matches(cover.exempt, self._app.view_functions, "endpoint")
@@ -224,7 +224,8 @@ def _refuse_loosening(route: Route, view: Any, covers: list[Cover], levels: list
         declaration = mark.declaration
         if not (_applies(mark, route) and (moves_gate or _loosens(declaration))):
             continue
-        if not any(_takes(other, route) for other in [*covers, *chain(*levels)] if other is not mark):
+        others: list[Mark | Cover] = [*covers, *chain(*levels)]
+        if not any(_takes(other, route) for other in others if other is not mark):
             continue
         # A factory that routes exempt(pay) leaves one such mark on pay for each app that it has made.
         if any(other.routed and vars(other.declaration) == vars(declaration) for other in own_marks(view)):

@@ -48,7 +48,8 @@ class Cover:
     default_methods = ("POST",)
 
     def __str__(self) -> str:
-        return f"idem.cover({', '.join(self.patterns) or '*'}) for {sorted(self.declaration.methods or ['POST'])}"
+        methods = sorted(self.declaration.methods or self.default_methods)
+        return f"idem.cover({', '.join(self.patterns) or '*'}) for {methods}"
 
 
 def attach(mark: Mark) -> None:
