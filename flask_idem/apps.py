@@ -56,7 +56,7 @@ class Apps:
         own = app.extensions[_OWN] = self._waiting | _own(app) | keywords
         self._waiting = {}
         request_started.disconnect(self._require_init_app)
-        runtime = Runtime(app, {**self._options, **options})
+        runtime = Runtime(app, {**self._options, **options}, [])
         for what, value in (self._latest | self._latest_by_name[app.name] | own).items():
             _give(runtime, what, value)
         self._runtimes[runtime] = None
@@ -122,8 +122,7 @@ def _own(app: Flask) -> Registrations:
 
 def _give(runtime: Runtime, what: str, value: Any) -> None:
     if isinstance(value, Cover):
-        runtime.covers.pop(what, None)  # The later cover wins, so this one goes last.
-        runtime.covers[what] = value
+        runtime.covers = [cover for cover in runtime.covers if str(cover) != what] + [value]
     else:
         runtime.keywords[what.removeprefix("@idem.")] = value
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict
 
 import msgspec
 from werkzeug.utils import import_string
@@ -163,8 +163,15 @@ def _namespace(value: Any) -> str | None:
     return str(value) or None
 
 
+class Option(NamedTuple):
+    parse: Callable[[Any], Any]
+    #: For the sentence "It must be ...".
+    takes: str
+    #: It also applies to a function that runs once.
+    for_functions: bool
+
+
 def _option(default: Any, parse: Callable[[Any], Any], takes: str) -> Any:
-    """``takes`` ends the sentence "It must be ..."."""
     return field(default=default, metadata={"parse": parse, "takes": takes})
 
 
@@ -245,8 +252,6 @@ Seconds = float | timedelta
 #: A function that takes no arguments, or its import path.
 Function = Callable[[], object] | str
 Key = Function | KeySource
-#: Some options, parsed, as one declaration or the app states them.
-Stated = Mapping[str, Any]
 
 
 class _SharedOptions(TypedDict, total=False):
@@ -304,8 +309,10 @@ class AppOptions(RouteOptions, total=False):
     docs_url: str | None
 
 
-OPTIONS = {each.name: each.metadata for each in fields(Policy)}
-FOR_FUNCTIONS = _SharedOptions.__optional_keys__
+OPTIONS = {
+    each.name: Option(**each.metadata, for_functions=each.name in _SharedOptions.__optional_keys__)
+    for each in fields(Policy)
+}
 
 
 def parse_options(options: Mapping[str, Any], *, from_config: bool = False) -> dict[str, Any]:
@@ -321,12 +328,23 @@ def parse_options(options: Mapping[str, Any], *, from_config: bool = False) -> d
             hint = f"Did you mean {label(close[0])}?" if close and close != [name] else "See the list of options."
             raise ConfigurationError(f"{label(name)} is not an option here. {hint}")
         try:
-            parsed[name] = OPTIONS[name]["parse"](value)
+            parsed[name] = OPTIONS[name].parse(value)
         except (ValueError, TypeError, KeyError, ImportError, msgspec.ValidationError) as error:
-            given = "" if name == "previous" else f", not {value!r}"  # An old store's URL may hold a password.
-            raise ConfigurationError(f"{label(name)} must be {OPTIONS[name]['takes']}{given}.") from error
+            given = repr(value) if name != "previous" else _outline(value, error)
+            raise ConfigurationError(f"{label(name)} must be {OPTIONS[name].takes}, not {given}.") from error
     return parsed
+
+
+def _outline(previous: object, error: Exception) -> str:
+    """Describe a bad ``previous=`` without its values, since an old store's URL may hold a password."""
+    if isinstance(error, ConfigurationError):
+        return f"this one, where {str(error).rstrip('.')}"
+    return f"one with {list(previous)}" if isinstance(previous, Mapping) else f"a {type(previous).__name__}"
 
 
 def without_app_wide(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if name not in APP_WIDE}
+
+
+#: Options, with a word for where they were stated.
+Layer = tuple[str, Mapping[str, Any]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from time import monotonic, sleep
@@ -14,7 +14,7 @@ from .core.endings import Fate, Terms
 from .core.keyspace import Keyspace
 from .core.renaming import acquire_either, link_names
 from .errors import IdempotencyError
-from .options import Policy, Stated
+from .options import Policy
 from .reporter import Reporter
 from .stores.base import StoreError
 from .stores.summary import TOKEN_BYTES
@@ -56,6 +56,8 @@ class Naming(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     policy: Policy
+    #: Where each stated option came from.
+    origins: Mapping[str, str]
     terms: Terms
     naming: Naming
     #: The naming from before this deploy, under ``previous=``.
@@ -132,14 +134,14 @@ def _keep_trying(claim: Claim, old: Claim | None, wait: float) -> tuple[Verdict,
     return outcome
 
 
-def terms_of(policy: Policy, stated: Stated) -> Terms:
+def terms_of(policy: Policy, origins: Mapping[str, str]) -> Terms:
     on_error = Fate.HOLD if policy.on_error == "hold" else Fate.GIVE_BACK
     return Terms(
         ttl=policy.ttl,
         lease=policy.lease,
         max_result_bytes=policy.max_response_bytes,
         on_error=on_error,
-        on_rollback=on_error if "on_error" in stated else Fate.GIVE_BACK,
+        on_rollback=on_error if "on_error" in origins else Fate.GIVE_BACK,
         on_refusal=Fate.HOLD if policy.on_duplicate in range(200, 300) else Fate.STORE,
         rerun=policy.on_crash == "rerun",
         resumable=policy.resumable,

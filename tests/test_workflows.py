@@ -286,7 +286,7 @@ def test_on_memcached_the_command_asks_for_an_id(new_store_url):
     shop = Shop(new_store_url("memcached"))
     shop.crash()
     refused = shop.cli("resume")
-    assert (refused.exit_code, "Give the id of the workflow" in refused.output) == (1, True)
+    assert (refused.exit_code, "flask idem resume ID" in refused.output) == (1, True)
     assert shop.cli("resume", shop.ids[0]).exit_code == 0
     assert shop.effects == STEPS
 

@@ -30,8 +30,12 @@ def command(function: Callable[..., None]) -> click.Command:
             function(runtime, **options)
         except (click.ClickException, click.Abort, BrokenPipeError):
             raise
-        except (ConfigurationError, KeyStateError, NotImplementedError) as error:
+        except (ConfigurationError, KeyStateError) as error:
             raise click.ClickException(str(error)) from error
+        except NotImplementedError:
+            raise click.ClickException(
+                "This store can't list its keys. Take the id from a log line or an event, and use: flask idem show ID"
+            ) from None
         except Exception as error:
             raise click.ClickException(f"The store failed: {summarise(error)}") from error
 

@@ -11,6 +11,7 @@ import click
 
 from ..core.outages import summarise
 from ..errors import KeyStateError
+from ..functions.operations import can_list
 from ..functions.resuming import Resumer
 from ..web.runtime import Runtime
 from .group import command
@@ -39,6 +40,10 @@ def resume_command(runtime: Runtime, id: str | None, now: bool, watch: bool, int
                 break
         return resumer
 
+    if id is None and not can_list(runtime.keyspace.store):
+        raise click.ClickException(
+            "This store can't list its keys. Take the id from a log line or an event, and use: flask idem resume ID"
+        )
     if watch:
         signal.signal(signal.SIGTERM, lambda *_: stopping.set())  # The attempt that is under way may finish.
         _keep_looking(make_attempts, stopping, interval)
@@ -52,7 +57,7 @@ def _keep_looking(make_attempts: Callable[[], object], stopping: threading.Event
         try:
             make_attempts()
             is_down = False
-        except (KeyStateError, NotImplementedError, BrokenPipeError):
+        except (KeyStateError, BrokenPipeError):
             raise
         except Exception as error:
             if not is_down:

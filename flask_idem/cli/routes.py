@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import fields
 from operator import itemgetter
 from typing import Any
 
 import click
 
-from ..options import OPTIONS, KeySource, Policy
+from ..options import KeySource
 from ..web.declaring.coverage import Route
 from ..web.runtime import Runtime
 from .group import command
@@ -25,7 +26,7 @@ def routes_command(runtime: Runtime, strict: bool, as_json: bool) -> None:
         print_array(rows)
     else:
         columns = ("method", "rule", "endpoint", "status", "gate", "options")
-        print_table([{**row, "options": _unusual(row["options"])} for row in rows], columns)
+        print_table([{**row, "options": _stated_options(row["options"])} for row in rows], columns)
     open_routes = [f"{row['method']} {row['rule']}" for row in rows if row["status"] not in ("covered", "exempt")]
     if strict and open_routes:
         raise click.ClickException(f"Neither covered nor exempt: {', '.join(open_routes)}")
@@ -35,9 +36,11 @@ def _describe_route(route: Route, rule: str) -> Row:
     status = "exempt" if route.exempt else "uncovered"
     gate = None
     options = {}
-    if policy := route.policy:
-        status = "covered" if policy.mode == "enforce" else policy.mode
-        options = _options_of(policy)
+    if plan := route.plan:
+        status = "covered" if plan.policy.mode == "enforce" else plan.policy.mode
+        for field in fields(plan.policy):
+            value = _plain(getattr(plan.policy, field.name))
+            options[field.name] = {"value": value, "from": plan.origins.get(field.name, "default")}
     if route.placement:
         gate = "outside decorators" if route.placement.has_inner_decorators else "at the view"
     return {
@@ -51,10 +54,6 @@ def _describe_route(route: Route, rule: str) -> Row:
     }
 
 
-def _options_of(policy: Policy) -> Row:
-    return {name: _plain(getattr(policy, name)) for name in OPTIONS}
-
-
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple) and value and isinstance(value[0], KeySource):
         return " or ".join(map(repr, value))
@@ -65,6 +64,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, frozenset):
         firsts, lasts = (sorted(n for n in value if n + step not in value) for step in (-1, 1))
         return ",".join(f"{a}-{b}" if a != b else str(a) for a, b in zip(firsts, lasts, strict=True))
+    if isinstance(value, tuple):
+        return list(value)
     if callable(value):
         return f"{getattr(value, '__name__', type(value).__name__)}()"
     if isinstance(value, float) and value.is_integer():
@@ -72,6 +73,6 @@ def _plain(value: Any) -> Any:
     return getattr(value, "pattern", value)
 
 
-def _unusual(options: Row) -> str:
-    defaults = _options_of(Policy())
-    return ", ".join(f"{name}={value}" for name, value in options.items() if value != defaults[name])
+def _stated_options(options: Row) -> str:
+    stated = ((name, option) for name, option in options.items() if option["from"] != "default")
+    return ", ".join(f"{name}={option['value']} ({option['from']})" for name, option in stated)

@@ -24,7 +24,7 @@ _PROBE_SECONDS = 60
 def check_command(runtime: Runtime, as_json: bool) -> None:
     """Do with a probe key all that a request does, and fail on any unsafe setting."""
     present = runtime.keyspace
-    keyspaces = {keyspace.store: keyspace for keyspace in [*runtime.keyspaces.values(), present]}
+    keyspaces = {id(keyspace.store): keyspace for keyspace in [*runtime.keyspaces.values(), present]}
     findings = [Finding(UNSET_STORE)] if runtime.store_is_unset and not runtime.app.testing else []
     reachable = True
     for keyspace in keyspaces.values():

@@ -27,7 +27,7 @@ from ..core.run import Run
 from ..current import RUN_AGAIN, current_request, current_run, refusal_in, running
 from ..errors import ConfigurationError, IdempotencyError
 from ..layers import around_innermost
-from ..options import FOR_FUNCTIONS, parse_options
+from ..options import OPTIONS, parse_options
 from ..plans import UNSET_STORE, Naming, Plan, refuse, refuse_for
 from ..reporter import Reporter
 from ..stores.base import StoreError, Work
@@ -75,7 +75,7 @@ class Once:
         for option, given in options.items():
             if option in ("fingerprint", "recover"):
                 self.arguments.check_order(option, given)
-            elif option not in FOR_FUNCTIONS:
+            elif not OPTIONS[option].for_functions:
                 raise ConfigurationError(f"{option} is an option for views, and means nothing to @idem.once.")
         if not {"store", "prefix", "namespace"}.issuperset(self.options.get("previous") or ()):
             raise ConfigurationError("For @idem.once, previous= takes store, prefix and namespace.")

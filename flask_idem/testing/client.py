@@ -39,9 +39,7 @@ class KeyedClient(FlaskClient):
             endpoint = adapter.match()[0] if adapter else None
         except HTTPException:
             return ()
-        runtime = runtime_of(app)
-        runtime.start_serving()
-        route = runtime.gated.get((endpoint, environ["REQUEST_METHOD"]))
+        route = runtime_of(app).gated_route(endpoint, environ["REQUEST_METHOD"])
         return route.policy.key if route and route.policy else ()
 
 

@@ -25,8 +25,7 @@ from ..web.runtime import runtime_of
 
 T = TypeVar("T")
 
-_SHORT_HOLD = 0.5
-_LONG_HOLD = 5.0
+_SHORT_HOLD, _LONG_HOLD = 0.5, 5.0
 
 
 class _WorkerDied(BaseException):
@@ -52,7 +51,11 @@ def race(app: Flask, send: Callable[[], T], times: int = 8) -> list[T]:
 
     def hold(app: Flask, event: signals.KeyClaimed) -> None:
         arrive()
-        all_arrived.wait(_time_to_hold(_policy_of(app, event)))
+        policy = _policy_of(app, event)
+        wait = max(wait_for(policy, source) for source in policy.key) if policy else 2 * _SHORT_HOLD
+        # A duplicate that waits, or that is stuck behind a database lock, answers only after the winner.
+        patience = _SHORT_HOLD if wait or (policy and policy.transaction) else _LONG_HOLD
+        all_arrived.wait(min(patience, wait / 2 or patience))
 
     def run(_: int) -> Any:
         start.wait()
@@ -67,22 +70,13 @@ def race(app: Flask, send: Callable[[], T], times: int = 8) -> list[T]:
         return list(pool.map(run, range(times)))
 
 
-def _time_to_hold(policy: Policy | None) -> float:
-    """A duplicate that waits, or that is stuck behind a database lock, answers only after the winner."""
-    if policy is None:
-        return _SHORT_HOLD
-    if wait := max(wait_for(policy, source) for source in policy.key):
-        return min(_SHORT_HOLD, wait / 2)
-    return _SHORT_HOLD if policy.transaction else _LONG_HOLD
-
-
 def _policy_of(app: Flask, event: signals.KeyClaimed) -> Policy | None:
     runtime = runtime_of(app)
     if event.method == METHOD:
         return next(
             (once.plan_in(runtime).policy for once in functions_of(runtime) if once.name == event.endpoint), None
         )
-    route = runtime.gated.get((event.endpoint, event.method))
+    route = runtime.gated_route(event.endpoint, event.method)
     return route.policy if route else None
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import re
-import textwrap
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +17,7 @@ from ..core.keyspace import Keyspace
 from ..core.outages import summarise
 from ..core.sealing import Cipher
 from ..errors import ConfigurationError
-from ..options import FOR_FUNCTIONS, Policy, Stated, parse_options, without_app_wide
+from ..options import APP_WIDE, OPTIONS, Layer, Policy, parse_options, without_app_wide
 from ..plans import Naming, Plan, terms_of
 from ..stores.base import Store
 from ..stores.urls import store_from_url
@@ -30,8 +29,8 @@ from .declaring.marks import Cover
 
 logger = logging.getLogger("flask_idem")
 
-# A function shares its caller's session, so it has to ask for a transaction itself.
-_PASSED_TO_FUNCTIONS = FOR_FUNCTIONS - {"transaction"}
+_APP_LEVEL = ("config", "constructor")
+_NAMED_ROUTES = 20
 _MODES = {"observe": "only observed", "off": "not checked"}
 # An app that is only observed behaves as it would without us. No duplicate waits, and nothing is carried on.
 _OBSERVED = {"wait": 0, "resumable": False, "recover": None, "transaction": False}
@@ -50,11 +49,10 @@ class Runtime:
     _inputs: object = None
     _stores_checked: object = None
 
-    def __init__(self, app: Flask, keywords: dict[str, Any]) -> None:
+    def __init__(self, app: Flask, keywords: dict[str, Any], covers: list[Cover]) -> None:
         self.app = app
         self.keywords = keywords
-        #: By the words that name each, oldest first.
-        self.covers: dict[str, Cover] = {}
+        self.covers = covers
         #: The routes that have a gate, by endpoint and method. It is filled at the first request.
         self.gated: dict[tuple[str | None, str], Route] = {}
         self._lock = threading.RLock()
@@ -73,19 +71,18 @@ class Runtime:
         inputs = config, dict(self.keywords), app.secret_key, app.testing
         if self.serving or inputs == self._inputs:
             return
-        from_config = parse_options(without_app_wide(config), from_config=True)
-        from_code = parse_options(without_app_wide(self.keywords))
-        self._defaults = from_config | from_code
-        if from_config.get("previous"):  # To forget one of its old values would run that retry again.
-            self._defaults["previous"] = from_config["previous"] | (from_code.get("previous") or {})
-        given = {name: value for name, value in [*config.items(), *self.keywords.items()] if value is not None}
-        secret = given.get("secret", app.secret_key or b"")
-        self.store_is_unset = "store" not in given
-        self.docs_url = _docs_url(given["docs_url"]) if "docs_url" in given else None
-        self._store = self._build_store(given.get("store"), "IDEM_STORE")
-        self._prefix = _prefix(given.get("prefix"), "IDEM_PREFIX")
+        self._layers: list[Layer] = [
+            ("config", parse_options(without_app_wide(config), from_config=True)),
+            ("constructor", parse_options(without_app_wide(self.keywords))),
+        ]
+        store, prefix, secret, keys, docs_url = (_first(self.keywords.get(name), config.get(name)) for name in APP_WIDE)
+        secret = _first(secret, app.secret_key, b"")
+        self.store_is_unset = store is None
+        self.docs_url = None if docs_url is None else _docs_url(docs_url)
+        self._store = self._build_store(store, "IDEM_STORE")
+        self._prefix = _prefix(prefix, "IDEM_PREFIX")
         self._secret = secret if isinstance(secret, bytes) else str(secret).encode()
-        self._cipher = _cipher(given["encryption_keys"]) if "encryption_keys" in given else None
+        self._cipher = None if keys is None else _cipher(keys)
         #: The present one, and those that ``previous=`` names.
         self.keyspaces: dict[tuple[Store, str], Keyspace] = {}
         #: For each setting in each ``previous=``: a place where it changes nothing, or ``None`` once it has.
@@ -126,12 +123,12 @@ class Runtime:
 
     # Plans
 
-    def _plan(self, subject: str, defaults: Stated, declared: Sequence[Stated]) -> Plan:
-        """Merge the app's options with those of a route's or a function's declarations, from the outside in."""
-        own = {name: value for stated in declared for name, value in stated.items()}
-        options = {**defaults, **own}
+    def _plan(self, subject: str, layers: Sequence[Layer]) -> Plan:
+        """Merge the options of a route or a function, from the outside in."""
+        options = {name: value for _, stated in layers for name, value in stated.items()}
+        origins = {name: origin for origin, stated in layers for name in stated if origin != "default"}
         is_enforced = options.get("mode", "enforce") == "enforce"
-        is_inherited = "transaction" in defaults and "transaction" not in own
+        is_inherited = origins.get("transaction") in _APP_LEVEL
         on_obstacle = partial(self._meet_obstacle, subject, is_inherited)
         if not is_enforced:
             options.update(_OBSERVED)
@@ -139,20 +136,22 @@ class Runtime:
             if not (is_inherited and options.get("resumable")):
                 on_obstacle(problem)
             options["transaction"] = False
+            origins["transaction"] = "fallback"
         policy = Policy(**options)
         naming = self._naming(policy, {})
-        old_values = self._old_values(subject, [defaults, *declared], policy)
+        old_values = self._old_values(subject, layers, policy)
         previous = self._naming(policy, old_values)
         return Plan(
             policy=replace(policy, previous=old_values or None),
-            terms=terms_of(policy, options),
+            origins=origins,
+            terms=terms_of(policy, origins),
             naming=naming,
             previous=None if previous == naming else previous,
             local_only=is_enforced and self.store_is_unset and not (self.app.debug or self.app.testing),
             on_obstacle=on_obstacle,
         )
 
-    def _transaction_obstacle(self, options: Stated) -> str | None:
+    def _transaction_obstacle(self, options: Mapping[str, Any]) -> str | None:
         if options.get("resumable"):
             return "also resumable=True, where it is the steps that have transactions"
         with self.app.app_context():
@@ -171,11 +170,11 @@ class Runtime:
             self._keyspace(store, prefix), *(old.get(name, getattr(policy, name)) for name in Naming._fields[1:])
         )
 
-    def _old_values(self, subject: str, levels: Sequence[Stated], policy: Policy) -> dict[str, Any]:
+    def _old_values(self, subject: str, layers: Sequence[Layer], policy: Policy) -> dict[str, Any]:
         """A ``previous=`` speaks for its own level and those around it. What is set further in has not changed."""
         old: dict[str, Any] = {}
         further_in: set[str] = set()
-        for stated in reversed(levels):
+        for origin, stated in reversed(layers):
             given = stated.get("previous") or {}
             for name, value in given.items():
                 self._idle_previous.setdefault((id(given), name), subject)
@@ -183,7 +182,8 @@ class Runtime:
                     old.setdefault(name, value)
                     if self._naming(policy, {name: value}) != self._naming(policy, {}):
                         self._idle_previous[id(given), name] = None
-            further_in.update(stated)
+            if origin not in _APP_LEVEL:  # The config and the constructor are one level.
+                further_in.update(stated)
         return old
 
     def _check_previous(self, only: object = None) -> None:
@@ -194,13 +194,15 @@ class Runtime:
                     " deploy, and belongs in the declaration that has the new value. Fix it, move it or remove it."
                 )
 
-    def plan_for(self, function: object, name: str, options: Stated) -> Plan:
+    def plan_for(self, function: object, name: str, options: Mapping[str, Any]) -> Plan:
         """For a function that runs once."""
         if function not in self._function_plans:
             with self._lock:
                 self._configure()
-                defaults = {key: value for key, value in self._defaults.items() if key in _PASSED_TO_FUNCTIONS}
-                plan = self._plan(f"The function {name!r}", defaults, [options])
+                # A function shares its caller's session, so it has to ask for a transaction itself.
+                passed_on = {name for name, option in OPTIONS.items() if option.for_functions} - {"transaction"}
+                layers = [(origin, {n: stated[n] for n in passed_on & {*stated}}) for origin, stated in self._layers]
+                plan = self._plan(f"The function {name!r}", [*layers, ("once", options)])
                 if options.get("previous"):
                     self._check_previous(options["previous"])
                 if not plan.is_enforced:
@@ -221,9 +223,9 @@ class Runtime:
                     " Keep one, or name its app: `with app.app_context():`"
                 )
             self._configure()
-            if self._defaults.get("previous"):  # Functions may be all that it is for.
-                self._plan("the app", self._defaults, [{"transaction": False}])
-            self.coverage = Coverage(self.app, self._defaults, self.covers.values(), self._plan)
+            if any(options.get("previous") for _, options in self._layers):  # Functions may be all that it is for.
+                self._plan("the app", [*self._layers, ("default", {"transaction": False})])
+            self.coverage = Coverage(self.app, self._layers, self.covers, self._plan)
             self._check_previous()
             self.logins = Logins(self.app)
             if warn:
@@ -245,6 +247,10 @@ class Runtime:
                 self.on_serving()
                 self.serving = True
         return self.coverage
+
+    def gated_route(self, endpoint: str | None, method: str) -> Route | None:
+        self.start_serving()
+        return self.gated.get((endpoint, method))
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -298,11 +304,16 @@ def _replays_to_a_guess(policy: Policy) -> bool:
 
 
 def _listed(routes: list[Route]) -> str:
-    return textwrap.shorten(", ".join(map(str, routes)), 600, placeholder=" and more")
+    more = f" and {len(routes) - _NAMED_ROUTES} more" if len(routes) > _NAMED_ROUTES else ""
+    return ", ".join(map(str, routes[:_NAMED_ROUTES])) + more
+
+
+def _first(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
 
 
 def _prefix(value: object, label: str) -> str:
-    prefix = "idem" if value is None else str(value)
+    prefix = str(_first(value, "idem"))
     if not re.fullmatch(r"[A-Za-z0-9_.:-]{1,64}", prefix):
         raise ConfigurationError(f"{label} must be up to 64 letters, digits or any of _.:-, not {value!r}.")
     return prefix

@@ -104,7 +104,7 @@ def logged(view):
     return wraps(view)(lambda: view())
 
 
-def test_routes_shows_what_is_covered_and_how():
+def test_routes_shows_what_is_covered_and_why():
     app, blueprint = make_app(wait=2), idempotent(ttl=60)(Blueprint("shop", __name__))
     app.config["IDEM_STORE_STATUSES"] = "200-299,402"
     for name, view in {
@@ -123,14 +123,14 @@ def test_routes_shows_what_is_covered_and_how():
         ("POST", "/c", "exempt", "-"),
         ("DELETE", "/d", "uncovered", "-"),
     ]
-    assert rows[0]["options"] == "ttl=60, wait=2, store_statuses=200-299,402"
+    assert rows[0]["options"] == "ttl=60 (blueprint shop), wait=2 (constructor), store_statuses=200-299,402 (config)"
     options = read(app, "routes")[1]["options"]
-    assert [options[name] for name in ("key", "key_pattern", "scope")] == [
+    assert [options[name]["value"] for name in ("key", "key_pattern", "scope")] == [
         "from_json('ref')",
         "k.",
         "getlogin()",
     ]
-    assert options["lease"] == 30
+    assert options["lease"] == {"value": 30, "from": "default"}
     assert run(app, "routes", "--strict", status=1).stderr == "Error: Neither covered nor exempt: DELETE /d\n"
 
 
@@ -149,8 +149,8 @@ def test_a_route_that_is_not_enforced_is_not_covered(mode):
 def test_routes_shows_previous_without_the_old_stores_password():
     app = shop(previous={"store": f"redis://:hunter2@127.0.0.1:{free_port()}", "namespace": "v1", "scope": os.getlogin})
     shown = {"store": "another", "namespace": "v1", "scope": "getlogin()"}
-    assert read(app, "routes")[0]["options"]["previous"] == shown
-    assert f"previous={shown}" in run(app, "routes").stdout
+    assert read(app, "routes")[0]["options"]["previous"] == {"value": shown, "from": "constructor"}
+    assert f"previous={shown} (constructor)" in run(app, "routes").stdout
     [problem] = [each for each in read(app, "check", status=1)["problems"] if each.startswith("The previous store: ")]
     assert ("can't be reached" in problem, "hunter2" in problem) == (True, False)
 
@@ -291,7 +291,7 @@ def test_a_long_list_is_whole():
 
 @pytest.mark.parametrize("app", ["memcached"], indirect=True)
 def test_memcached_cannot_list_but_the_log_has_the_id(app, caplog):
-    assert "Take an id from a log line" in run(app, "list", status=1).stderr
+    assert "flask idem show ID" in run(app, "list", status=1).stderr
     post(app, key="unknown")
     (record_id,) = re.findall(r"\(id (\S+)\) was refused: outcome_unknown", caplog.text)
     assert read(app, "show", record_id)["key"] == "unknown"

@@ -144,7 +144,14 @@ def test_options_merge_from_the_outside_in(runs):
     for route in app.extensions["idem"].coverage.routes.values():
         policy = route.policy
         assert (policy.ttl, policy.lease, policy.wait, policy.max_key_length, policy.required) == (1, 2, 3, 4, True)
-        assert policy.namespace == "outer"
+    assert route.plan.origins == {
+        "ttl": "config",
+        "lease": "constructor",
+        "wait": "blueprint outer",
+        "namespace": "blueprint outer",
+        "max_key_length": "blueprint outer.inner",
+        "required": "view",
+    }
 
 
 def test_several_declarations_protect_once(app, client, runs, events):

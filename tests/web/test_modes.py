@@ -211,7 +211,7 @@ def test_start_up_names_the_routes_once_and_strict_counts_them_as_uncovered(app,
     cover(rule="/old")
     result = app.test_cli_runner().invoke(args=["idem", "routes", "--strict"])
     assert result.exit_code == 1 and result.output.endswith("POST /new\n")
-    assert f"mode={mode}" in result.output
+    assert f"mode={mode} (view)" in result.output
     twice(app.test_client(), "/new")
     (warning,) = [record for record in caplog.records if f"mode={mode!r}" in record.getMessage()]
     assert warning.levelno == logging.WARNING and warning.getMessage().endswith("on: POST /new")

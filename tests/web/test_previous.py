@@ -278,7 +278,7 @@ def test_a_previous_store_that_is_down_stops_requests_and_is_named(runs, caplog)
     assert (fate(post(app)), runs.count) == ("store_unavailable", 0)
     assert "The store in previous= can't be reached" in caplog.text
     listing = app.test_cli_runner().invoke(args=["idem", "routes"]).output
-    assert "previous={'store': 'another'}" in listing
+    assert "previous={'store': 'another'} (constructor)" in listing
     assert "hunter2" not in caplog.text + listing
 
 
@@ -287,16 +287,7 @@ def test_routes_shows_what_was_before():
     app.config["IDEM_PREVIOUS"] = {"scope": None, "scope_by": "endpoint"}
     app.post("/")(idempotent(lambda: "ok"))
     (row,) = json.loads(app.test_cli_runner().invoke(args=["idem", "routes", "--json"]).output)
-    assert row["options"]["previous"] == {"scope": None, "scope_by": ["endpoint"]}
-
-
-def test_the_configs_old_values_count_beside_the_constructors(runs):
-    store = MemoryStore()
-    apps = make_app(store=store), make_app(store=store, prefix="new", namespace="v2", previous={"prefix": "idem"})
-    apps[1].config["IDEM_PREVIOUS"] = {"namespace": None}
-    for app in apps:
-        app.add_url_rule("/", "pay", idempotent(runs), methods=["POST"])
-    assert [fate(send(app.test_client())) for app in apps] == [201, "replayed"]
+    assert row["options"]["previous"] == {"value": {"scope": None, "scope_by": ["endpoint"]}, "from": "config"}
 
 
 def test_a_setting_that_a_view_makes_for_itself_has_not_changed_with_the_apps(runs):

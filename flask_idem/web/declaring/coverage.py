@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from itertools import chain
 from typing import Any
 
 from flask import Flask
@@ -15,7 +14,7 @@ from werkzeug.routing import Rule
 
 from ...errors import ConfigurationError
 from ...layers import layers_of, untraced
-from ...options import DEFAULT_KEY, FORM_FIELD, KeySource, Policy, Stated
+from ...options import DEFAULT_KEY, FORM_FIELD, KeySource, Layer, Policy
 from ...plans import Plan
 from .marks import (
     UNSAFE_METHODS,
@@ -33,7 +32,7 @@ from .marks import (
 from .placement import Placement, place_gate, refuse_place
 
 # Routes that the app does not own have forms as well as APIs.
-_HEADER_OR_FORM = {"key": (DEFAULT_KEY, KeySource("form", FORM_FIELD))}
+_HEADER_OR_FORM: Layer = ("default", {"key": (DEFAULT_KEY, KeySource("form", FORM_FIELD))})
 _STRICT = {"mode": "enforce", "required": True}
 # With any value but its default, each of these can allow a second run, a replay to another caller, or no protection.
 _LOOSENING = {
@@ -55,8 +54,8 @@ _WOULD_LOOSEN = (
     " Write it below @route. If two apps share the function, give each a function of its own."
 )
 
-#: The marks that stand side by side on one blueprint, class or function.
-Level = list[Mark]
+#: The marks that stand side by side on one blueprint, class or function, with a word for where that is.
+Level = tuple[str, list[Mark]]
 
 
 @dataclass(slots=True)
@@ -86,9 +85,9 @@ class Coverage:
     def __init__(
         self,
         app: Flask,
-        defaults: Stated,
-        covers: Collection[Cover],
-        make_plan: Callable[[str, Stated, Sequence[Stated]], Plan],
+        defaults: Sequence[Layer],
+        covers: Sequence[Cover],
+        make_plan: Callable[[str, Sequence[Layer]], Plan],
     ) -> None:
         self.routes: dict[tuple[str | None, str], Route] = {}
         #: Every mark that a route leads to.
@@ -108,13 +107,13 @@ class Coverage:
         for route in _routes_of(app):
             view = untraced(app.view_functions[route.endpoint])
             levels = self._view_levels(view, route.method)
-            route.marks = frozenset(chain(*levels))
+            route.marks = frozenset(mark for _, level in levels for mark in level)
             self.marks |= route.marks
             for mark in route.marks:
                 if not mark.declaration.exempt:
                     unit = mark.declaration if class_of(view) else mark
                     declared[unit] = route.endpoint
-                    if _applies(mark, route):
+                    if _applies(mark.declaration, route):
                         used.add(unit)
             if route.method in UNSAFE_METHODS:
                 self.routes[route.endpoint, route.method] = route
@@ -132,53 +131,58 @@ class Coverage:
 
     def would_enforce(self, mark: Mark) -> bool:
         """For a mark that no route leads to: by its own mode, or else the app's."""
-        options = {**self._defaults, **mark.declaration.options}
-        return bool(options.get("mode", "enforce") == "enforce")
+        layers = [*self._defaults, ("view", mark.declaration.options)]
+        modes = [options["mode"] for _, options in layers if "mode" in options]
+        return not modes or modes[-1] == "enforce"
 
     def _blueprint_levels(self, endpoint: str) -> list[Level]:
         parts = endpoint.split(".")
         names = [".".join(parts[:length]) for length in range(1, len(parts))]
-        return [list(own_marks(self._app.blueprints.get(name))) for name in names]
+        return [(f"blueprint {name}", list(own_marks(self._app.blueprints.get(name)))) for name in names]
 
     def _view_levels(self, view: Any, method: str) -> list[Level]:
         """From the outside in: the view's classes, the routed function, and the class's methods."""
         # Where this view is wrapped around another route's, the marks of that route give way to its own.
         shared = next((marks_in(layer) for layer in layers_of(view)[1:] if id(layer) in self._views), [])
         own = [mark for mark in marks_above(view) + marks_in(view) if mark not in shared]
-        return [*inherited_marks(view, method), shared, own, *map(marks_in, methods_of(class_of(view), method))]
+        levels = [*inherited_marks(view, method), shared, own, *map(marks_in, methods_of(class_of(view), method))]
+        return [("view", level) for level in levels]
 
     def _cover(self, route: Route, view: Any, levels: list[Level]) -> None:
         covers = self._covers_of(route)
         moves_gate = _refuse_loosening(route, view, covers, levels)
-        marks: list[Mark] = []
-        for level in levels:
-            if any(mark.declaration.exempt for mark in level):
+        stated: list[tuple[str, Mark]] = []
+        for origin, marks in levels:
+            if any(mark.declaration.exempt for mark in marks):
                 route.exempt = True
                 covers.clear()
-                marks.clear()
+                stated.clear()
             else:
-                marks += [mark for mark in level if _applies(mark, route)]
-        taken_by = [cover for cover in covers if _takes(cover, route)]
-        is_marked = any(_takes(mark, route) for mark in marks)
+                stated += [(origin, mark) for mark in marks if _applies(mark.declaration, route)]
+        taken_by = [cover for cover in covers if _takes("cover", cover.declaration, route)]
+        is_marked = any(_takes(origin, mark.declaration, route) for origin, mark in stated)
         if not is_marked and not taken_by:
             return
 
         is_named = is_marked or any(cover.patterns for cover in taken_by)
-        defaults = {**_HEADER_OR_FORM, **self._defaults} if taken_by else self._defaults
-        declared = [_options_of(cover, is_named) for cover in covers] + [mark.declaration.options for mark in marks]
+        layers = [*self._defaults, *(_layer_of(cover, is_named) for cover in covers)]
+        layers += [(origin, mark.declaration.options) for origin, mark in stated]
+        if taken_by:
+            layers.insert(0, _HEADER_OR_FORM)
         route.exempt = False
-        route.plan = self._make_plan(str(route), defaults, declared)
+        route.plan = self._make_plan(str(route), layers)
         policy = route.plan.policy
         _check_options(route, policy)
         if policy.mode != "off":
             if moves_gate:
                 refuse_place(_WOULD_LOOSEN.format(route), policy.mode == "enforce")
+            marks = [mark for _, mark in stated]
             route.placement = place_gate(self._app, route.endpoint, route.method, marks, policy.mode == "enforce")
 
     def _covers_of(self, route: Route) -> list[Cover]:
         found = []
         for cover in self._covers:
-            if _matches(route.endpoint, cover.patterns or ["*"]) and _applies(cover, route):
+            if _matches(route.endpoint, cover.patterns or ["*"]) and _applies(cover.declaration, route):
                 if _matches(route.endpoint, cover.exempt):
                     route.exempt = True
                 else:
@@ -186,7 +190,7 @@ class Coverage:
         return found
 
     def _check_patterns(self, cover: Cover) -> None:
-        methods = sorted(cover.declaration.methods or cover.default_methods)
+        methods = sorted(cover.declaration.methods or ["POST"])
         coverable = {route.endpoint for route in self.routes.values() if route.method in methods}
         _require_matches(cover.patterns, coverable, f"endpoint that takes {' or '.join(methods)}")
         _require_matches(cover.exempt, self._app.view_functions, "endpoint")
@@ -201,15 +205,15 @@ def _routes_of(app: Flask) -> list[Route]:
     return [Route(*key, its_rules) for key, its_rules in rules.items()]
 
 
-def _applies(declared: Mark | Cover, route: Route) -> bool:
+def _applies(declaration: Declaration, route: Route) -> bool:
     """Whether its options count for this verb, whichever declaration covers it."""
-    return route.method in (declared.declaration.methods or UNSAFE_METHODS)
+    return route.method in (declaration.methods or UNSAFE_METHODS)
 
 
-def _takes(declared: Mark | Cover, route: Route) -> bool:
-    """Whether it covers this verb."""
-    declaration = declared.declaration
-    return not declaration.exempt and route.method in (declaration.methods or declared.default_methods)
+def _takes(origin: str, declaration: Declaration, route: Route) -> bool:
+    """Whether it covers this verb. By default a view's declaration takes every verb, and any other takes POST."""
+    default = UNSAFE_METHODS if origin == "view" else ["POST"]
+    return not declaration.exempt and route.method in (declaration.methods or default)
 
 
 def _refuse_loosening(route: Route, view: Any, covers: list[Cover], levels: list[Level]) -> bool:
@@ -222,14 +226,15 @@ def _refuse_loosening(route: Route, view: Any, covers: list[Cover], levels: list
     is_moved = False
     for mark in marks_above(view):
         declaration = mark.declaration
-        if not (_applies(mark, route) and (moves_gate or _loosens(declaration))):
+        if not (_applies(declaration, route) and (moves_gate or _loosens(declaration))):
             continue
-        others: list[Mark | Cover] = [*covers, *chain(*levels)]
-        if not any(_takes(other, route) for other in others if other is not mark):
+        others = [("cover", cover.declaration) for cover in covers]
+        others += [(origin, other.declaration) for origin, level in levels for other in level if other is not mark]
+        if not any(_takes(*other, route) for other in others):
             continue
         # A factory that routes exempt(pay) leaves one such mark on pay for each app that it has made.
         if any(other.routed and vars(other.declaration) == vars(declaration) for other in own_marks(view)):
-            for level in levels:
+            for _, level in levels:
                 level[:] = [other for other in level if other is not mark]
         elif _loosens(declaration):
             raise ConfigurationError(_WOULD_LOOSEN.format(route))
@@ -243,12 +248,12 @@ def _loosens(declaration: Declaration) -> bool:
     return declaration.exempt or any(options[name] != getattr(Policy(), name) for name in _LOOSENING & set(options))
 
 
-def _options_of(cover: Cover, is_declared: bool) -> Stated:
+def _layer_of(cover: Cover, is_declared: bool) -> Layer:
     """Rolling out to the whole app must not take protection from a route that has a declaration of its own."""
     options = cover.declaration.options
     if is_declared and not cover.patterns:
         options = {name: value for name, value in options.items() if _STRICT.get(name, value) == value}
-    return options
+    return "cover", options
 
 
 def _require_matches(patterns: Sequence[str], endpoints: Collection[str], what: str) -> None:

@@ -172,7 +172,7 @@ def _apply(declaration: Declaration, target: Any) -> Any:
 
 def _mark_blueprint(declaration: Declaration, blueprint: Any) -> Mark:
     blueprint.before_request(guards.require_extension)
-    mark = Mark(declaration, blueprint, default_methods=("POST",))
+    mark = Mark(declaration, blueprint)
     attach(mark)
     return mark
 

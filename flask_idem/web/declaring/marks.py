@@ -34,8 +34,6 @@ class Mark:
     holder: Any
     #: Some app has been seen to route the wrapper, so it was not written above ``@route``.
     routed: bool = False
-    #: What it covers without ``methods=``.
-    default_methods: tuple[str, ...] = UNSAFE_METHODS
 
 
 @dataclass(eq=False)
@@ -45,11 +43,9 @@ class Cover:
     patterns: tuple[str, ...]
     exempt: tuple[str, ...]
     declaration: Declaration
-    default_methods = ("POST",)
 
     def __str__(self) -> str:
-        methods = sorted(self.declaration.methods or self.default_methods)
-        return f"idem.cover({', '.join(self.patterns) or '*'}) for {methods}"
+        return f"idem.cover({', '.join(self.patterns) or '*'}) for {sorted(self.declaration.methods or ['POST'])}"
 
 
 def attach(mark: Mark) -> None:
