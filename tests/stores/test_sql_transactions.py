@@ -117,6 +117,17 @@ def test_old_and_new_workers_exclude_each_other(open_shop, url):
                 claim(work)
 
 
+@pytest.mark.parametrize("url", ["pymysql"], indirect=True)
+def test_the_locks_on_both_names_are_freed_and_the_apps_own_is_not(open_shop, url):
+    shop = open_shop(url, pool_size=1)
+    shop.view = lambda: shop.db.session.execute(sa.text("DO GET_LOCK(DATABASE(), 0)")).close()
+    assert fate(send(shop.client)) == 201
+    assert len(shop.saved("idem_keys")) == 2
+    with shop.engine.connect() as connection:
+        assert connection.exec_driver_sql("SELECT RELEASE_LOCK(DATABASE())").scalar() == 1
+        assert connection.exec_driver_sql("SELECT RELEASE_ALL_LOCKS()").scalar() == 0
+
+
 @on_every_driver
 @pytest.mark.parametrize("hook_reads", [False, True], ids=["idle", "begun"])
 @pytest.mark.parametrize("first", ["commit", "rollback", "close", "failure"])
@@ -177,20 +188,20 @@ def test_a_connection_that_is_cut_in_the_view_saves_nothing(open_shop, url):
 def test_under_repeatable_read_the_loser_of_a_race_gets_the_replay(open_shop, url, monkeypatch):
     winner, loser = open_shop(url), open_shop(url, isolation_level="REPEATABLE READ")
     loser.app.before_request(lambda: loser.db.session.execute(sa.select(1)).close())
-    read, races = SQLAlchemyStore.read, [True]
+    read, races = SQLAlchemyStore.read_pair, [True]
 
-    def read_and_be_overtaken(store, name):
-        entry = read(store, name)
-        if name.startswith("idem:") and races and races.pop():
+    def read_and_be_overtaken(store, *names):
+        found = read(store, *names)
+        if races and races.pop():
             with ThreadPoolExecutor(1) as elsewhere:
                 assert fate(elsewhere.submit(send, winner.client).result()) == 201
-        return entry
+        return found
 
-    monkeypatch.setattr(SQLAlchemyStore, "read", read_and_be_overtaken)
+    monkeypatch.setattr(SQLAlchemyStore, "read_pair", read_and_be_overtaken)
     assert (fate(send(loser.client)), races, loser.saved()) == ("replayed", [], [0])
 
 
-@pytest.mark.parametrize(("url", "added"), [("psycopg", 6), ("pymysql", 10)], indirect=["url"])
+@pytest.mark.parametrize(("url", "added"), [("psycopg", 5), ("pymysql", 8)], indirect=["url"])
 def test_the_round_trips_that_it_adds(open_shop, url, added):
     with Proxy(sa.make_url(url).port) as proxy:
         shop, numbers, trips = open_shop(proxy.reroute(url)), iter(range(100)), {}

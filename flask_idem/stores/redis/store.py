@@ -1,4 +1,4 @@
-"""The store's operations as Redis commands, and the connection that carries them."""
+"""The store's operations as Redis commands."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qs
 
-from hiredis import pack_command
-
-from ..base import Entry, Finding, Found, Store, StoreError, StoreFullError, Then, Write
-from ..pool import Line, Pool, is_a
+from ..base import Entry, Finding, Found, Store, StoreError, Then, Write
+from ..pool import Pool
 from ..summary import TOKEN_BYTES, is_unfinished
-from .checks import NO_SCRIPTS, QUESTIONS, ReplicaError, judge, refusal
-from .clients import client_from_url, connect
-from .cluster import Cluster, Command
+from .checks import NO_SCRIPTS, QUESTIONS, ReplicaError, judge
+from .clients import client_from_url
+from .cluster import Cluster
+from .line import Command, RedisLine, call, pool_to
 from .scan import STAGED, batches, may_be_unfinished
 
 # Scripts are sent whole every time. They are short, and so a restart, failover or SCRIPT FLUSH needs no handling.
@@ -53,13 +52,10 @@ class RedisStore(Store):
         if inspect.iscoroutinefunction(getattr(client, "execute_command", None)):
             raise TypeError("RedisStore can't use an asyncio client. Give it a URL, or a redis.Redis.")
         self._is_cluster = hasattr(client, "nodes_manager")
-        self._server: Pool[_Line] | Cluster
-        if self._is_cluster:
-            self._server = Cluster(client, timeout, _pool_to)
-        else:
-            self._server = _pool_to(client, timeout)
+        self._server = Cluster(client, timeout) if self._is_cluster else pool_to(client, timeout)
         self._replicas = wait_for_replicas
-        self._wait = ("WAIT", wait_for_replicas, math.ceil(timeout * 800))
+        #: What follows each write that the replicas must confirm.
+        self._wait = [("WAIT", wait_for_replicas, math.ceil(timeout * 800))] if wait_for_replicas else []
         self.defers = not (wait_for_replicas or self._is_cluster)
 
     def insert(self, name: str, value: bytes, ttl: float) -> bytes | None:
@@ -77,31 +73,30 @@ class RedisStore(Store):
         return tuple(self._server.run(self._insert, [write], ("GET", other)))
 
     def read(self, name: str) -> Entry | None:
-        [reply] = self._server.run(_call, ("EVAL", _READ, 1, name))
+        [reply] = self._server.run(call, ("EVAL", _READ, 1, name))
         return reply and _entry(*reply)
 
     def replace(self, name: str, token: bytes, value: bytes, ttl: float) -> bool:
         # Staging fails on a full server, where the plain script still works.
-        if len(value) >= _LARGE and self.defers and self._server.run(_ask, *_staged(name, token, value, ttl))[1] == 1:
-            return True
-        command = _replacement(name, token, value, ttl)
-        if not self._replicas:
-            return bool(self._server.run(_call, command)[0])
-        replaced, replicas = self._server.run(_call, command, self._wait)
-        self._require(replicas)
-        return bool(replaced)
+        if len(value) >= _LARGE and self.defers:
+            _, promoted = self._server.run(RedisLine.exchange, *_staged(name, token, value, ttl))
+            if promoted == 1:
+                return True
+        replies = self._server.run(call, _replacement(name, token, value, ttl), *self._wait)
+        self._require_replicas(replies)
+        return bool(replies[0])
 
     def replace_soon(self, name: str, token: bytes, value: bytes, ttl: float, then: Then) -> bool:
         if not self.defers:
             return False
         if len(value) >= _LARGE:
-            self._server.run(_Line.defer, then, *_staged(name, token, value, ttl))
+            self._server.run(RedisLine.defer, then, *_staged(name, token, value, ttl))
         else:
-            self._server.run(_Line.defer, then, _replacement(name, token, value, ttl))
+            self._server.run(RedisLine.defer, then, _replacement(name, token, value, ttl))
         return True
 
     def delete(self, name: str, token: bytes) -> bool:
-        return bool(self._server.run(_call, ("EVAL", _DELETE, 1, name, token))[0])
+        return bool(self._server.run(call, ("EVAL", _DELETE, 1, name, token))[0])
 
     def collect(self) -> None:
         if isinstance(self._server, Pool):
@@ -117,7 +112,7 @@ class RedisStore(Store):
         findings: list[Finding] = []
         for primary in self._primaries():
             try:
-                findings += judge(primary.run(_ask, *QUESTIONS), self._is_cluster)
+                findings += judge(primary.run(RedisLine.exchange, *QUESTIONS), self._is_cluster)
             except ReplicaError as error:
                 findings.append(Finding(str(error)))
         return list(dict.fromkeys(findings))
@@ -125,7 +120,7 @@ class RedisStore(Store):
     def close(self) -> None:
         self._server.close()
 
-    def _insert(self, line: _Line, writes: list[Write], *reads: Command) -> list[Any]:
+    def _insert(self, line: RedisLine, writes: list[Write], *reads: Command) -> list[Any]:
         commands = []
         for name, value, ttl in writes:
             commands.append(("SET", name, value, b"NX", b"GET", b"PX", math.ceil(ttl * 1000)))
@@ -137,94 +132,29 @@ class RedisStore(Store):
             if isinstance(reply, Exception):
                 raise reply
             line.can_finish = True
-        if not self._replicas:
-            return _call(line, *commands, *reads)
-        *found, replicas = _call(line, *commands, *reads, self._wait)
-        if found[0] in (None, writes[0][1]):  # A replay needs no replica.
-            self._require(replicas)
-        return found
+        replies = call(line, *commands, *reads, *self._wait)
+        if self._wait and replies[0] in (None, writes[0][1]):  # A replay needs no replica.
+            self._require_replicas(replies)
+        return replies[:2]
 
-    def _require(self, replicas: int) -> None:
-        if replicas < self._replicas:
-            raise StoreError(f"Only {replicas} of {self._replicas} Redis replicas confirmed the write.")
+    def _require_replicas(self, replies: list[Any]) -> None:
+        if self._wait and replies[-1] < self._replicas:
+            raise StoreError(f"Only {replies[-1]} of {self._replicas} Redis replicas confirmed the write.")
 
-    def _primaries(self) -> list[Pool[_Line]]:
+    def _primaries(self) -> list[Pool[RedisLine]]:
         return self._server.primaries() if isinstance(self._server, Cluster) else [self._server]
 
     def _scan(self, prefix: str, unfinished: bool) -> Iterator[tuple[str, Entry]]:
         for primary in self._primaries():
-            for names in batches(partial(primary.run, _call), prefix):
+            for names in batches(partial(primary.run, call), prefix):
                 if unfinished:  # The first bytes show most records to be done, so their responses are not fetched.
-                    heads = primary.run(_ask, *[("GETRANGE", name, 0, _HEAD_BYTES) for name in names])
+                    heads = primary.run(RedisLine.exchange, *[("GETRANGE", name, 0, _HEAD_BYTES) for name in names])
                     names = [name for name, head in zip(names, heads, strict=True) if may_be_unfinished(head)]
-                replies = primary.run(_ask, *[("EVAL", _READ, 1, name) for name in names])
+                replies = primary.run(RedisLine.exchange, *[("EVAL", _READ, 1, name) for name in names])
                 for name, reply in zip(names, replies, strict=True):
                     # An error means that the name has just moved to another node of a Cluster.
                     if entry := self.read(name) if isinstance(reply, Exception) else reply and _entry(*reply):
                         yield name, entry
-
-
-class _Line(Line):
-    """One connection of redis-py or valkey-py."""
-
-    #: This connection has been seen to run the script that ends a claim.
-    can_finish = False
-
-    def __init__(self, client: Any, timeout: float) -> None:
-        super().__init__()
-        self._connection = connect(client, timeout)
-
-    def exchange(self, *commands: Command) -> list[Any]:
-        """The replies, after one wait. A refusal is returned as its exception."""
-        self._connection.send_packed_command([b"".join(map(pack_command, commands))], False)
-        return self.settle(len(commands))
-
-    def defer(self, then: Then, *commands: Command) -> None:
-        """The write has landed if the last command answers 1."""
-        self._connection.send_packed_command(list(map(pack_command, commands)), False)
-        if len(commands) > 1:
-            # A large value is still leaving. If the worker died with a reply unread, the system would drop the rest.
-            self.settle()
-        self.owed.append((then, len(commands)))
-
-    def settle(self, expected: int = 0) -> list[Any]:
-        """Read the replies to the owed writes, which come first, and then return the ``expected`` ones."""
-        replies: list[Any] = []
-        while self.owed or len(replies) < expected:
-            try:
-                replies.append(self._connection.read_response(True))
-            except Exception as error:
-                replies.append(refusal(error))
-                if not isinstance(replies[-1], StoreFullError):
-                    self.can_finish = False  # The user's rights may have changed.
-            if self.owed and len(replies) == self.owed[0][1]:
-                then, _ = self.owed.popleft()
-                then(replies[-1] == 1)
-                replies.clear()
-        return replies
-
-    def close(self) -> None:
-        self._connection.disconnect()
-        super().close()
-
-
-def _pool_to(client: Any, timeout: float) -> Pool[_Line]:
-    return Pool(
-        partial(_Line, client, timeout), lambda error: is_a(error, "ConnectionError", "TimeoutError", "ReplicaError")
-    )
-
-
-def _ask(line: _Line, *commands: Command) -> list[Any]:
-    return line.exchange(*commands)
-
-
-def _call(line: _Line, *commands: Command) -> list[Any]:
-    """The replies. A refusal is raised."""
-    replies = line.exchange(*commands)
-    for reply in replies:
-        if isinstance(reply, Exception):
-            raise reply
-    return replies
 
 
 def _replacement(name: str, token: bytes, value: bytes, ttl: float) -> Command:

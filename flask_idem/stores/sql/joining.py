@@ -48,6 +48,9 @@ class Joined:
     #: The session has committed, and how often that included a write of the run's.
     has_commits = False
     saved = 0
+    #: The run's writes are to be rolled back, so that only the claim is committed.
+    failed = False
+    is_open = True
     _committing = False
 
     def __init__(
@@ -55,7 +58,6 @@ class Joined:
     ) -> None:
         """``on_foreign`` is called before the session commits a write to another database."""
         self.connection = connection
-        self.was_idle = was_idle
         self._session = session
         self._watch = watch
         self._on_foreign = on_foreign
@@ -78,20 +80,23 @@ class Joined:
         vars(session)["get_bind"] = get_bind
         session.info[_JOINED] = self
 
-    def end(self, write: Callable[[Link], bool] | None, afterwards: Callable[[], None], *, undo: bool = False) -> bool:
-        """Commit with ``write``, if it is given and succeeds, or else roll back. ``undo`` commits that alone."""
-        connection, session = self.connection, self._session
+    def end(self, write: Callable[[Link], bool] | None, unlock: Callable[[sa.Connection], None] | None = None) -> bool:
+        """Commit with ``write``, if it is given and succeeds, or else roll back."""
+        self.is_open = False
+        connection = self.connection
+        session = self._session
         del vars(session)["get_bind"], session.info[_JOINED]
         session.join_transaction_mode = self._join_mode
         try:
             if session.in_transaction() and not self._committing:
                 session.rollback()  # What the run never committed stays uncommitted.
-            if write is not None and undo:
+            if write is not None and self.failed:
                 self._before_run.close()
             with unwatched():
                 written = write is not None and write(link_to(connection))
             connection.commit() if written else connection.rollback()
-            afterwards()
+            if unlock:
+                unlock(connection)
         except BaseException:
             connection.invalidate()
             connection.close()
@@ -125,9 +130,6 @@ class Joined:
             finally:
                 self._committing = False
 
-    def after_commit(self) -> None:
-        self._session.join_transaction_mode = "create_savepoint"
-
     def after_end(self) -> None:
         self._watch.written.discard(self.connection)
         if self._session.join_transaction_mode == "rollback_only":  # The first one, and it did not commit.
@@ -145,8 +147,8 @@ def _before_commit(session: Session) -> None:
 
 @sa.event.listens_for(Session, "after_commit", insert=True)  # Before any of the app's can raise.
 def _after_commit(session: Session) -> None:
-    if (joined := session.info.get(_JOINED)) and not session.in_nested_transaction():
-        joined.after_commit()
+    if _JOINED in session.info and not session.in_nested_transaction():
+        session.join_transaction_mode = "create_savepoint"
 
 
 @sa.event.listens_for(Session, "after_transaction_end")

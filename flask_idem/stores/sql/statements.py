@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
-from ..base import Entry, StoreError, ValueTooLargeError, Write
+from ..base import Entry, Found, StoreError, ValueTooLargeError, Write
 from ..summary import TOKEN_BYTES, summarise_value
 from .direct import Link
 from .failures import NOT_GRANTED, READ_ONLY, means
@@ -30,35 +30,37 @@ class Statements:
 
     def __init__(self, table: sa.Table, dialect_name: str) -> None:
         self.dialect = DIALECTS[dialect_name]
-        self._table, column = table, table.c
+        self._table = table
+        column = table.c
         now = self._now = sa.literal_column(self.dialect.now, column.expires_at.type)
-        named, live, expired = column.id == sa.bindparam("name"), column.expires_at > now, column.expires_at <= now
+        named = column.id == sa.bindparam("name")
+        later_name = column.id > sa.bindparam("name")
+        live = self._live = column.expires_at > now
+        expired = column.expires_at <= now
         owned = named & live & (column.token == sa.bindparam("owner"))
         row = self._new_row("")
         changes = {name: value for name, value in row.items() if name not in ("id", "created_at")}
         # Without the hint, SQL Server's readers wait for an uncommitted claim.
-        passing = (table, "WITH (READCOMMITTEDLOCK, READPAST)", "mssql")
-        entries = sa.select(column.id, column.record, column.expires_at, now.label("now")).where(live)
-        entries, names = entries.with_hint(*passing), sa.select(column.id).with_hint(*passing)
+        names = sa.select(column.id).with_hint(table, "WITH (READCOMMITTEDLOCK, READPAST)", "mssql")
+        entries = names.add_columns(column.record, column.expires_at, now.label("now")).where(live)
 
         # Elsewhere a taken name is an IntegrityError, which would abort a transaction on PostgreSQL.
         upsert = _UPSERTS.get(dialect_name)
-        self.add = upsert(table).values(row).on_conflict_do_nothing() if upsert else table.insert().values(row)
-        self.add = self.add.inline().execution_options(preserve_rowcount=True)
-        self.try_lock, self.unlock = (
-            sa.text(text) if text else None for text in (self.dialect.try_lock, self.dialect.unlock)
-        )
-        self.add_if_locked = None
+        add = upsert(table).on_conflict_do_nothing() if upsert else table.insert()
+        self.add = add.values(row).inline().execution_options(preserve_rowcount=True)
+        self._lock = sa.text(self.dialect.try_lock) if self.dialect.try_lock else None
+        self._add_if_locked = None
         if dialect_name == "postgresql":
             locked = sa.select(*row.values()).where(sa.text(f"({self.dialect.try_lock})"))
             added = postgresql.insert(table).from_select(list(row), locked).on_conflict_do_nothing()
-            self.add_if_locked = added.execution_options(preserve_rowcount=True)
+            self._add_if_locked = added.execution_options(preserve_rowcount=True)
         self.reuse = table.update().where(named & expired).values(created_at=now, **changes)
         self.update = table.update().where(owned).values(changes)
         self.remove = table.delete().where(owned)
         self.select = entries.where(named)
-        self.page = entries.where(column.id > sa.bindparam("name")).order_by(column.id).limit(_PAGE_ROWS)
-        window = names.where(column.id > sa.bindparam("name")).order_by(column.id).limit(_WINDOW_ROWS).subquery("w")
+        self.select_pair = entries.where(named | (column.id == sa.bindparam("other")))
+        self.page = entries.where(later_name).order_by(column.id).limit(_PAGE_ROWS)
+        window = names.where(later_name).order_by(column.id).limit(_WINDOW_ROWS).subquery("w")
         self.window_end = sa.select(sa.func.max(window.c.id))
         self.expired = names.where(expired).order_by(column.expires_at).with_for_update(skip_locked=True)
         self.remove_expired = table.delete().where(column.id.in_(sa.bindparam("names", expanding=True)) & expired)
@@ -89,19 +91,20 @@ class Statements:
         }
 
     def _postgresql_claim(self, suffixes: list[str]) -> Any:
-        table, column = self._table, self._table.c
+        column = self._table.c
         selected: list[Any] = []
         for row in map(self._new_row, suffixes):
-            added = postgresql.insert(table).values(row).on_conflict_do_nothing().returning(column.id).cte()
-            existing = sa.select(column.record).where((column.id == row["id"]) & (column.expires_at > self._now))
+            added = postgresql.insert(self._table).values(row).on_conflict_do_nothing().returning(column.id).cte()
+            existing = sa.select(column.record).where((column.id == row["id"]) & self._live)
             selected.append(sa.case((~sa.exists(added.select()), sa.func.coalesce(existing.scalar_subquery(), _EMPTY))))
         return sa.select(*selected)
 
     def _mariadb_claim(self, suffixes: list[str]) -> Any:
-        column, rows = self._table.c, [self._new_row(suffix) for suffix in suffixes]
+        column = self._table.c
+        rows = [self._new_row(suffix) for suffix in suffixes]
         # Its row count is 1 for a loser too. The clock stands still within a statement.
         added = (column.created_at == self._now) & column.token.in_([row["token"] for row in rows])
-        reply = sa.case((added, sa.null()), (column.expires_at > self._now, column.record), else_=_EMPTY)
+        reply = sa.case((added, sa.null()), (self._live, column.record), else_=_EMPTY)
         return mysql.insert(self._table).values(rows).on_duplicate_key_update(id=column.id).returning(reply)
 
     def insert(self, link: Link, *writes: Write) -> list[bytes | None]:
@@ -161,6 +164,20 @@ class Statements:
     def try_reuse(self, link: Link, row: Row) -> bool:
         return link.execute(self.reuse, row).rowcount == 1
 
+    def try_lock(self, link: Link, lock: Row) -> bool:
+        """A duplicate's write would wait for the first request's transaction. The lock answers at once."""
+        return self._lock is None or bool(link.execute(self._lock, lock).fetchall()[0][0])
+
+    def lock_and_add(self, link: Link, lock: Row, row: Row) -> bool:
+        if self._add_if_locked is not None and link.execute(self._add_if_locked, row | lock).rowcount == 1:
+            return True
+        return self.try_lock(link, lock) and (self.try_add(link, row) or self.try_reuse(link, row))
+
+    def read_pair(self, link: Link, name: str, other: str) -> Found:
+        rows = link.execute(self.select_pair, {"name": name, "other": other}).fetchall()
+        values = {row[0]: bytes(row[1]) for row in rows}
+        return values.get(name), values.get(other)
+
     def read(self, link: Link, name: str) -> Entry | None:
         rows = link.execute(self.select, {"name": name}).fetchall()
         return _entry(*rows[0][1:]) if rows else None
@@ -175,9 +192,10 @@ class Statements:
         self, connection: sa.Connection, prefix: str, after: str, unfinished: bool
     ) -> tuple[list[tuple[str, Entry]], str | None]:
         """Some entries, and the name to go on after, unless they are the last."""
-        page, end, column = self.page, None, self._table.c
+        column = self._table.c
         # No upper bound is right in every collation, so the database passes over other apps' rows by their prefix.
-        page = page.where(column.id.startswith(prefix, autoescape=True))
+        page = self.page.where(column.id.startswith(prefix, autoescape=True))
+        end = None
         if unfinished:
             page = page.where(column.state != "done")  # NULL, for a value that is no record, passes no comparison.
             if end := connection.scalar(self.window_end, {"name": after}):

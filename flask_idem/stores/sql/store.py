@@ -100,6 +100,13 @@ class SQLAlchemyStore(Store):
     def read(self, name: str) -> Entry | None:
         return self._calls().run(lambda line: self.statements.read(line.link, name))
 
+    def read_pair(self, name: str, other: str) -> Found:
+        """The values under two names, in one round trip.
+
+        :meta private:
+        """
+        return self._calls().run(lambda line: self.statements.read_pair(line.link, name, other))
+
     def replace(self, name: str, token: bytes, value: bytes, ttl: float) -> bool:
         return self._calls().run(lambda line: self.statements.replace(line.link, name, token, value, ttl))
 

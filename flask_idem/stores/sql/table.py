@@ -20,8 +20,8 @@ class Dialect(NamedTuple):
     commit: str | None
     #: Takes a lock on ``:number`` or ``:label`` for the transaction without waiting, and selects whether it did.
     try_lock: str | None
-    #: Needed where that lock outlives the transaction.
-    unlock: str | None = None
+    #: That lock outlives the transaction, and takes a ``RELEASE_LOCK``.
+    must_unlock: bool = False
 
 
 DIALECTS = {
@@ -38,7 +38,7 @@ DIALECTS = {
             "UTC_TIMESTAMP(6) + INTERVAL CEIL(:ttl * 1000000) MICROSECOND",
             "COMMIT AND NO CHAIN NO RELEASE",
             "SELECT GET_LOCK(:label, 0)",
-            "DO RELEASE_LOCK(:label)",
+            must_unlock=True,
         ),
     ),
     "mssql": Dialect(

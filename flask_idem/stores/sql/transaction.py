@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from hashlib import md5, sha256
-from typing import Any
 
 import msgspec
 import sqlalchemy as sa
@@ -17,6 +17,7 @@ from .commits import Watch, unwatched
 from .direct import Link, link_to
 from .failures import LOST_A_RACE, OTHER_SESSION, POOLER, means
 from .joining import Joined, connection_of
+from .statements import Row
 from .store import SQLAlchemyStore
 
 
@@ -32,8 +33,6 @@ class Transaction(Store):
     #: Set when the run begins. Its savepoint comes after the claim's rows, so the view can't roll those back.
     joined: Joined | None = None
     _was_idle = True
-    #: Drop what the run wrote.
-    failed = False
     #: No transaction begins any more.
     over = False
     #: What rolled back the session's work from before the gate. No run may go on without that work.
@@ -46,11 +45,14 @@ class Transaction(Store):
         self._sql = store.statements
         self._watch = watch
         self._on_foreign = on_foreign
+        self._renewing = threading.RLock()
+        self._forget_names()
+
+    def _forget_names(self) -> None:
         #: The token in each row that was won, and what is to take its place: ``None`` to delete it.
         self._tokens: dict[str, bytes] = {}
         self._waiting: dict[str, Write | None] = {}
-        self._locks: list[dict[str, Any]] = []
-        self._renewing = threading.RLock()
+        self._labels: list[str] = []
 
     def insert(self, name: str, value: bytes, ttl: float) -> bytes | None:
         if self.over:
@@ -64,15 +66,13 @@ class Transaction(Store):
         return existing, rival or (None if existing else self._insert_unseen(*second))
 
     def insert_and_read(self, write: Write, other: str) -> Found:
-        # Both reads come first, since on SQLite the write shuts other connections out.
-        if entry := self.read(write.name):
-            return entry.value, None
-        rival = self.read(other)
-        return self._insert_unseen(*write), rival and rival.value
+        # Both names are read first, since on SQLite the write shuts other connections out.
+        existing, rival = self.store.read_pair(write.name, other)
+        return existing or self._insert_unseen(*write), rival
 
     def _insert_unseen(self, name: str, value: bytes, ttl: float) -> bytes | None:
         row = self._sql.row(name, value, ttl)
-        if self._win(name, value, lambda link, lock: self._add(link, lock, row)):
+        if self._win(name, value, lambda link, lock: self._sql.lock_and_add(link, lock, row)):
             return None
         if entry := self.read(name):
             return entry.value
@@ -92,7 +92,7 @@ class Transaction(Store):
         return self._win(
             name,
             value,
-            lambda link, lock: self._try_lock(link, lock) and self._sql.replace(link, name, token, value, ttl),
+            lambda link, lock: self._sql.try_lock(link, lock) and self._sql.replace(link, name, token, value, ttl),
         )
 
     def delete(self, name: str, token: bytes) -> bool:
@@ -107,13 +107,13 @@ class Transaction(Store):
                 self.joined = Joined(self._session, self.connection, self._was_idle, self._watch, self._on_foreign)
             except BaseException as error:
                 self.connection = None
-                self._tokens, self._waiting, self._locks = {}, {}, []
+                self._forget_names()
                 self._session.invalidate()
                 raise StoreError("The claim's connection was lost.") from error
 
     def commit(self) -> None:
         joined = self.joined
-        saves = joined is not None and joined.has_commits and not self.failed
+        saves = joined is not None and joined.has_commits and not joined.failed
         self.end(self._write_waiting if saves or any(self._waiting.values()) or not self._waiting else None)
 
     def end(self, write: Callable[[Link], bool] | None) -> None:
@@ -123,13 +123,13 @@ class Transaction(Store):
             self.joined = self.connection = None
             if joined is None:
                 return
-            if not joined.was_idle:  # A name that is given back before the run takes the hooks' work with it.
+            if not self._was_idle:  # A name that is given back before the run takes the hooks' work with it.
                 self._spoiled_by = KeyBusyError()
             try:
                 with _naming_the_pooler():
-                    committed = joined.end(write, lambda: self._unlock(joined.connection), undo=self.failed)
+                    committed = joined.end(write, self._unlock)
             finally:
-                self._tokens, self._waiting, self._locks = {}, {}, []
+                self._forget_names()
         if write and not committed:
             raise StoreError("The claim is gone: the database rolled the run's transaction back.")
 
@@ -140,7 +140,7 @@ class Transaction(Store):
             for name, write in self._waiting.items()
         )
 
-    def _win(self, name: str, value: bytes, write: Callable[[Link, dict[str, Any]], bool]) -> bool:
+    def _win(self, name: str, value: bytes, write: Callable[[Link, Row], bool]) -> bool:
         if self._spoiled_by is not None:
             raise self._spoiled_by
         session = self._session
@@ -148,7 +148,8 @@ class Transaction(Store):
         if is_first:
             self._was_idle = not session.in_transaction()
         connection = self.connection or connection_of(session)
-        self._locks.append(lock := _lock_on(name, self.store.table, connection))
+        lock = _lock_on(name, self.store.table, connection)
+        self._labels.append(lock["label"])
         try:
             with unwatched(), _naming_the_pooler():
                 if write(link_to(connection), lock):
@@ -169,28 +170,24 @@ class Transaction(Store):
                 session.rollback()
         return False
 
-    def _add(self, link: Link, lock: dict[str, Any], row: dict[str, Any]) -> bool:
-        sql = self._sql
-        if sql.add_if_locked is not None and link.execute(sql.add_if_locked, row | lock).rowcount == 1:
-            return True
-        return self._try_lock(link, lock) and (sql.try_add(link, row) or sql.try_reuse(link, row))
-
-    def _try_lock(self, link: Link, lock: dict[str, Any]) -> bool:
-        """A duplicate's write would wait for the first request's transaction. The lock answers at once."""
-        return self._sql.try_lock is None or bool(link.execute(self._sql.try_lock, lock).fetchall()[0][0])
-
     def _unlock(self, connection: sa.Connection) -> None:
-        locks, self._locks = self._locks, []
-        if self._sql.unlock is not None and not connection.invalidated:
+        labels = {f"label_{index}": label for index, label in enumerate(self._labels)}
+        self._labels = []
+        if self._sql.dialect.must_unlock and not connection.invalidated:
             try:
                 with unwatched():
-                    for lock in locks:
-                        link_to(connection).execute(self._sql.unlock, lock)
+                    link_to(connection).execute(_release(*labels), labels)
             except sa.exc.DBAPIError:
                 connection.invalidate()  # That frees the locks too.
 
 
-def _lock_on(name: str, table: sa.Table, connection: sa.Connection) -> dict[str, Any]:
+@cache
+def _release(*parameters: str) -> sa.TextClause:
+    """Not RELEASE_ALL_LOCKS(), which would free the app's own locks too."""
+    return sa.text("DO " + ", ".join(f"RELEASE_LOCK(:{name})" for name in parameters))
+
+
+def _lock_on(name: str, table: sa.Table, connection: sa.Connection) -> Row:
     """Workers of every release must agree on these. MySQL's locks span its databases, so its label has one in it."""
     number = int.from_bytes(sha256(msgspec.msgpack.encode((str(table.name), name))).digest()[:8], "big", signed=True)
     database = md5((connection.dialect.default_schema_name or "").encode(), usedforsecurity=False).hexdigest()

@@ -49,10 +49,13 @@ class SQLWork(Work):
         self.watch = Watch(find)
 
     @property
+    def _joined(self) -> Joined | None:
+        return self._transaction and self._transaction.joined
+
+    @property
     def commits(self) -> int:  # type: ignore[override]
-        transaction = self._transaction
-        saved = transaction.joined.saved if transaction and transaction.joined and not transaction.failed else 0
-        return self.watch.commits + saved
+        joined = self._joined
+        return self.watch.commits + (joined.saved if joined and not joined.failed else 0)
 
     def join(self, store: Store, on_obstacle: Callable[[str], None]) -> None:
         assert isinstance(store, SQLAlchemyStore) and store.session is not None
@@ -73,7 +76,7 @@ class SQLWork(Work):
         self.watch.leave_view()
 
     def meet_obstacle(self, problem: str) -> None:
-        if self._transaction is not None and self._transaction.joined:
+        if self._joined:
             self._on_obstacle(problem)
 
     def _leave_for_other_database(self) -> None:
@@ -81,10 +84,9 @@ class SQLWork(Work):
         self.commit()
 
     def undo(self) -> bool:
-        if self._transaction is None or self._transaction.joined is None:
-            return False
-        self._transaction.failed = True
-        return True
+        if joined := self._joined:
+            joined.failed = True
+        return joined is not None
 
     def commit(self) -> None:
         if self._transaction is not None:
@@ -107,20 +109,16 @@ class SQLWork(Work):
         if connection.dialect.name == "sqlite" and not connection.connection.dbapi_connection.in_transaction:  # type: ignore[union-attr]
             # A step that reads first could not wait for the write lock later.
             connection.exec_driver_sql("BEGIN IMMEDIATE")
-        joined: Joined | None = Joined(session, connection, was_idle, self.watch, _refuse_other_database)
+        joined = Joined(session, connection, was_idle, self.watch, _refuse_other_database)
 
         def commit(*writes: tuple[str, bytes, bytes, float]) -> bool:
-            nonlocal joined
-            assert joined is not None
-            ending, joined = joined, None
-            replace = store.statements.replace
-            return ending.end(lambda link: all(replace(link, *write) for write in writes), lambda: None)
+            return joined.end(lambda link: all(store.statements.replace(link, *write) for write in writes))
 
         try:
             yield session.commit, commit
         finally:
-            if joined is not None:
-                joined.end(None, lambda: None)
+            if joined.is_open:
+                joined.end(None)
 
     def close(self) -> None:
         try:
