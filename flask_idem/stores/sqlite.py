@@ -95,7 +95,7 @@ class SQLiteStore(Store):
     def purge(self, limit: int) -> int:
         removed = self._run(_change, _PURGE, time.time(), limit)
         if os.path.getsize(f"{self.path.resolve()}-wal") > _MAX_LOG_BYTES:
-            self._run(_empty_log)
+            self._run(_empty_log, self._timeout)
         return removed
 
     def check(self) -> list[Finding]:
@@ -156,12 +156,11 @@ def _change(connection: _Line, statement: str, *parameters: object) -> int:
     return connection.execute(statement, parameters).rowcount
 
 
-def _empty_log(connection: _Line) -> None:
+def _empty_log(connection: _Line, timeout: float) -> None:
     """SQLite reuses its log only after a checkpoint that no write overtook, and steady writers leave it none."""
-    [(patience,)] = _rows(connection, "PRAGMA busy_timeout")
     # Writers wait while this does, so it must not wait long for a reader.
     connection.executescript(
-        f"PRAGMA busy_timeout = 50; PRAGMA wal_checkpoint(TRUNCATE); PRAGMA busy_timeout = {patience}"
+        f"PRAGMA busy_timeout = 50; PRAGMA wal_checkpoint(TRUNCATE); PRAGMA busy_timeout = {timeout * 1000:.0f}"
     )
 
 

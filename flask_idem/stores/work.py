@@ -6,7 +6,9 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from types import ModuleType
+from typing import TypeGuard
 
+from .. import stores
 from .base import Store, Work
 
 _NONE = Work()
@@ -24,21 +26,27 @@ def watch_work(find: Callable[[], Work | None] | None = None) -> Work:
 
 def transaction_obstacle(store: Store) -> str | None:
     """Why claims in this store can't join the app's transactions, if they can't. Needs the app's context."""
-    problem: str | None = (
-        _sql().obstacle(store) if "sqlalchemy" in sys.modules else "its store is not an SQLAlchemyStore"
-    )
+    if not _is_sql(store):
+        return "its store is not an SQLAlchemyStore"
+    problem: str | None = _sql().obstacle(store)
     return problem
 
 
 def try_joining(store: Store) -> None:
     """Raises if a request could not put its claim in the session's transaction. Needs the app's context."""
-    _sql().try_joining(store)
+    assert _is_sql(store) and store.session is not None
+    with store.session.session_factory() as session:
+        _sql().connection_of(session)
 
 
 def end_session(store: Store, *, commit: bool) -> None:
     """Commit or roll back the app's session, if this store knows one. Needs the app's context."""
-    if "sqlalchemy" in sys.modules:
-        _sql().end_session(store, commit)
+    if _is_sql(store) and store.session is not None:
+        store.session.commit() if commit else store.session.rollback()
+
+
+def _is_sql(store: Store) -> TypeGuard[stores.SQLAlchemyStore]:
+    return "sqlalchemy" in sys.modules and isinstance(store, _sql().SQLAlchemyStore)
 
 
 @cache

@@ -102,11 +102,21 @@ class RedisStore(Store):
         if isinstance(self._server, Pool):
             self._server.collect()
 
-    def scan(self, prefix: str) -> Iterator[tuple[str, Entry]]:
-        return self._scan(prefix, unfinished=False)
+    def scan(self, prefix: str, *, unfinished: bool = False) -> Iterator[tuple[str, Entry]]:
+        for primary in self._primaries():
+            for names in batches(partial(primary.run, call), prefix):
+                if unfinished:  # The first bytes show most records to be done, so their responses are not fetched.
+                    heads = primary.run(RedisLine.exchange, *[("GETRANGE", name, 0, _HEAD_BYTES) for name in names])
+                    names = [name for name, head in zip(names, heads, strict=True) if may_be_unfinished(head)]
+                replies = primary.run(RedisLine.exchange, *[("EVAL", _READ, 1, name) for name in names])
+                for name, reply in zip(names, replies, strict=True):
+                    # An error means that the name has just moved to another node of a Cluster.
+                    entry = self.read(name) if isinstance(reply, Exception) else reply and _entry(*reply)
+                    if entry and (not unfinished or is_unfinished(entry.value)):
+                        yield name, entry
 
     def scan_unfinished(self, prefix: str) -> Iterator[tuple[str, Entry]]:
-        return (item for item in self._scan(prefix, unfinished=True) if is_unfinished(item[1].value))
+        return self.scan(prefix, unfinished=True)
 
     def check(self) -> list[Finding]:
         findings: list[Finding] = []
@@ -143,18 +153,6 @@ class RedisStore(Store):
 
     def _primaries(self) -> list[Pool[RedisLine]]:
         return self._server.primaries() if isinstance(self._server, Cluster) else [self._server]
-
-    def _scan(self, prefix: str, unfinished: bool) -> Iterator[tuple[str, Entry]]:
-        for primary in self._primaries():
-            for names in batches(partial(primary.run, call), prefix):
-                if unfinished:  # The first bytes show most records to be done, so their responses are not fetched.
-                    heads = primary.run(RedisLine.exchange, *[("GETRANGE", name, 0, _HEAD_BYTES) for name in names])
-                    names = [name for name, head in zip(names, heads, strict=True) if may_be_unfinished(head)]
-                replies = primary.run(RedisLine.exchange, *[("EVAL", _READ, 1, name) for name in names])
-                for name, reply in zip(names, replies, strict=True):
-                    # An error means that the name has just moved to another node of a Cluster.
-                    if entry := self.read(name) if isinstance(reply, Exception) else reply and _entry(*reply):
-                        yield name, entry
 
 
 def _replacement(name: str, token: bytes, value: bytes, ttl: float) -> Command:

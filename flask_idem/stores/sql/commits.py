@@ -36,13 +36,14 @@ _is_own_work = ContextVar("flask_idem.own_work", default=False)
 _shared: dict[Watch, Callable[[], Work | None]] = {}
 
 
-class Watch:
+class Watch(Work):
     #: From the claim on. What hooks committed before it is not the view's work.
     counting = False
     #: Until the view returns. Later writes, such as an error handler's audit row, are not its work either, unless they
     #: come from a session that it left with changes to flush.
     in_view = True
-    commits = 0
+    #: How many writes the run has really committed.
+    seen = 0
 
     def __init__(self, find: Callable[[], Work | None] | None) -> None:
         #: The connections that have uncommitted writes.
@@ -57,12 +58,12 @@ class Watch:
         watches = _watches.get()
         return tuple(watch for watch in watches[watches.index(self) + 1 :] if watch.counting) if self in watches else ()
 
-    def leave_view(self) -> None:
+    def leave(self) -> None:
         self.in_view = False
         if self.sessions:
             self.sessions = {session for session in self.sessions if session.new or session.dirty or session.deleted}
 
-    def stop(self) -> None:
+    def close(self) -> None:
         _shared.pop(self, None)
         self.written.clear()
         self.sessions.clear()
@@ -84,7 +85,7 @@ def _watching() -> tuple[Watch, ...]:
         return ()
     watches = _watches.get()
     for find in set(_shared.values()):
-        if (carried := getattr(find(), "watch", None)) is not None and carried not in watches:
+        if isinstance(carried := find(), Watch) and carried not in watches:
             watches = carried, *watches
     return watches
 
@@ -94,7 +95,7 @@ def _on_statement(connection: Any, cursor: Any, statement: str, *details: Any) -
     for watch in _watching():
         if (watch.in_view or watch.sessions) and _is_write(statement):
             if connection._is_autocommit_isolation() or _COMMITS.search(statement):
-                watch.commits += watch.counting
+                watch.seen += watch.counting
             else:
                 watch.written.add(connection)
 
@@ -110,7 +111,7 @@ def _on_commit(connection: Any, *details: Any) -> None:
     # This comes before the commit, and rightly: one that fails may still have gone through.
     for watch in _watching():
         if connection in watch.written:
-            watch.commits += watch.counting
+            watch.seen += watch.counting
             watch.written.discard(connection)
 
 

@@ -9,8 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.orm import Session, scoped_session
 
-from .table import DIALECTS
+from .table import DIALECTS, MYSQL
 
 _INVALID = "The database URL is not valid: check its host, port and options, and %-encode its password."
 # For a URL that names no driver, in the order that they are tried after SQLAlchemy's own choice.
@@ -37,7 +38,7 @@ def engine_from_url(source: str | sa.URL, schema: str | None = None) -> sa.Engin
     backend, _, named = url.drivername.lower().partition("+")
     backend = "postgresql" if backend == "postgres" else backend
     _require_known(backend)
-    if backend in ("mysql", "mariadb") and not (url.database or url.query or schema):
+    if backend in MYSQL and not (url.database or url.query or schema):
         raise ValueError("The database URL names no database. Add one after the host, as in mysql://user@host/shop.")
     names = [f"{backend}+{named}"] if named else [backend, *(f"{backend}+{each}" for each in _DRIVERS[backend])]
     for name in names:
@@ -55,11 +56,16 @@ def engine_from_url(source: str | sa.URL, schema: str | None = None) -> sa.Engin
 
 
 def supported(engine: sa.Engine) -> sa.Engine:
-    _require_known(engine.dialect.name)
+    _require_known(engine.name)
     _require_blocking(type(engine.dialect))
-    if engine.dialect.name == "sqlite" and engine.url.database in (None, "", ":memory:"):
+    if engine.name == "sqlite" and engine.url.database in (None, "", ":memory:"):
         raise ValueError("SQLAlchemyStore needs its own connections, so an in-memory SQLite won't do. Use a file.")
     return engine
+
+
+def engine_of(session: scoped_session[Session]) -> sa.Engine:
+    """Under Flask-SQLAlchemy, that of the current app."""
+    return session.session_factory().get_bind().engine
 
 
 def _parsed(source: str | sa.URL) -> sa.URL:
@@ -88,7 +94,8 @@ def _require_blocking(dialect: type[sa.Dialect]) -> None:
 
 def _require_known_options(engine: sa.Engine) -> None:
     """The drivers would refuse an option only on connecting, with each request."""
-    driver, module = engine.dialect.driver, engine.dialect.loaded_dbapi
+    driver = engine.driver
+    module = engine.dialect.loaded_dbapi
     options = engine.dialect.create_connect_args(engine.url)[1]
     if driver == "pymysql":
         known = inspect.signature(module.connections.Connection).parameters

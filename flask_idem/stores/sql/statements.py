@@ -13,7 +13,7 @@ from ..base import Entry, Found, StoreError, ValueTooLargeError, Write
 from ..summary import TOKEN_BYTES, summarise_value
 from .direct import Link
 from .failures import NOT_GRANTED, READ_ONLY, means
-from .table import DIALECTS
+from .table import DIALECTS, MYSQL
 
 Row = dict[str, Any]
 
@@ -71,11 +71,11 @@ class Statements:
     def learn(self, connection: sa.Connection) -> None:
         """Fit the statements to the server."""
         dialect = connection.dialect
-        if dialect.name in ("mysql", "mariadb"):
+        if dialect.name in MYSQL:
             # Escaping can double a value, and a statement over the limit costs the connection.
             packet = connection.exec_driver_sql("SELECT @@max_allowed_packet").scalar_one()
             self.max_value_bytes = packet // 2 - 2**15
-        if not self._claims and dialect.insert_returning and dialect.name in ("postgresql", "mysql", "mariadb"):
+        if not self._claims and dialect.insert_returning and dialect.name in ("postgresql", *MYSQL):
             build = self._postgresql_claim if dialect.name == "postgresql" else self._mariadb_claim
             self._claims = [build([""]), build(["", "_2"])]
 
@@ -107,20 +107,17 @@ class Statements:
         reply = sa.case((added, sa.null()), (self._live, column.record), else_=_EMPTY)
         return mysql.insert(self._table).values(rows).on_duplicate_key_update(id=column.id).returning(reply)
 
-    def insert(self, link: Link, *writes: Write) -> list[bytes | None]:
-        """Insert one or two. Once a name is taken, the rest may be skipped."""
+    def insert(self, link: Link, *writes: Write) -> Found:
+        """Insert one or two. If the first name is taken, the second may be skipped."""
         if "flask_idem.can_finish" not in link.info:
             if obstacle := self.obstacle(link):
                 raise StoreError(obstacle)
             link.info["flask_idem.can_finish"] = True
         rows = [self.row(*write) for write in writes]
-        found: list[bytes | None] = [None] * len(rows)
-        for index, reply in enumerate(self._try_claims(link, rows)):
-            if reply is not None:
-                found[index] = bytes(reply) or self._read_or_reuse(link, rows[index])
-                if found[index] is not None:
-                    break
-        return found
+        for row, reply in zip(rows, self._try_claims(link, rows), strict=True):
+            if reply is not None and (existing := bytes(reply) or self._read_or_reuse(link, row)) is not None:
+                return (existing, None) if row is rows[0] else (None, existing)
+        return None, None
 
     def _try_claims(self, link: Link, rows: list[Row]) -> Iterable[bytes | None]:
         if not self._claims:

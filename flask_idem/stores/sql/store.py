@@ -11,7 +11,7 @@ from sqlalchemy.orm import scoped_session
 from ..base import Entry, Finding, Found, Store, Then, Write
 from .calls import Calls
 from .connecting import connect
-from .engines import engine_from_url, supported
+from .engines import engine_from_url, engine_of, supported
 from .line import SQLLine
 from .statements import Statements
 from .table import define_table
@@ -45,15 +45,16 @@ class SQLAlchemyStore(Store):
         create_table: bool = True,
         timeout: float = 2.0,
     ) -> None:
-        self._db = None
+        #: ``None`` if the session decides: under an app factory, it has an engine for each app.
+        self._engine = None
         if isinstance(source, (str, sa.URL)):
-            self.engine = engine_from_url(source, getattr(metadata, "schema", None))
+            self._engine = engine_from_url(source, getattr(metadata, "schema", None))
         elif isinstance(source, sa.Engine):
-            self.engine = supported(source)
+            self._engine = supported(source)
         elif isinstance(source, scoped_session):
             session = source
         elif isinstance(getattr(source, "session", None), scoped_session):
-            self._db, session = source, source.session
+            session = source.session
             metadata = source.metadata if metadata is None else metadata
         else:
             raise TypeError("SQLAlchemyStore takes a URL, an Engine, a scoped_session or a Flask-SQLAlchemy db.")
@@ -62,25 +63,22 @@ class SQLAlchemyStore(Store):
         self._create_table = create_table
         self._timeout = timeout
         self._by_process: dict[int, Calls] = {}
-        self.defers = "engine" in vars(self) and self.engine.dialect.driver == "psycopg"
+        self.defers = self._engine is not None and self._engine.driver == "psycopg"
 
     @cached_property
     def engine(self) -> sa.Engine:
-        assert self.session is not None
-        return supported(self.session.session_factory().get_bind().engine)
+        return self._find_engine()
 
     @cached_property
     def statements(self) -> Statements:
-        return Statements(self.table, self.engine.dialect.name)
+        return Statements(self.table, self.engine.name)
 
     def for_app(self, app: Any) -> Store:
-        # Under an app factory, one db or session has an engine for each app.
+        session = self.session
         with app.app_context():
-            engine, session = vars(self).get("engine"), self.session
-            if session is not None and (engine is None or self._db is not None):
-                engine = session.session_factory().get_bind().engine
-            if session is None and "sqlalchemy" in app.extensions:
-                session = app.extensions["sqlalchemy"].session
+            engine = self._find_engine()
+        if session is None and "sqlalchemy" in app.extensions:
+            session = app.extensions["sqlalchemy"].session
         return SQLAlchemyStore(
             engine,
             session=session,
@@ -94,8 +92,7 @@ class SQLAlchemyStore(Store):
         return self._calls().run(lambda line: self.statements.insert(line.link, Write(name, value, ttl)))[0]
 
     def insert_pair(self, first: Write, second: Write) -> Found:
-        one, other = self._calls().run(lambda line: self.statements.insert(line.link, first, second))
-        return one, other
+        return self._calls().run(lambda line: self.statements.insert(line.link, first, second))
 
     def read(self, name: str) -> Entry | None:
         return self._calls().run(lambda line: self.statements.read(line.link, name))
@@ -123,11 +120,17 @@ class SQLAlchemyStore(Store):
     def delete(self, name: str, token: bytes) -> bool:
         return self._calls().run(lambda line: self.statements.delete(line.link, name, token))
 
-    def scan(self, prefix: str) -> Iterator[tuple[str, Entry]]:
-        return self._scan(prefix, unfinished=False)
+    def scan(self, prefix: str, *, unfinished: bool = False) -> Iterator[tuple[str, Entry]]:
+        def read_page(line: SQLLine) -> Any:
+            return self.statements.read_page(line.connection, prefix, after, unfinished)
+
+        after = prefix
+        while after is not None:
+            page, after = self._calls().run(read_page, in_thread=True)
+            yield from (item for item in page if item[0].startswith(prefix))
 
     def scan_unfinished(self, prefix: str) -> Iterator[tuple[str, Entry]]:
-        return self._scan(prefix, unfinished=True)
+        return self.scan(prefix, unfinished=True)
 
     def purge(self, limit: int) -> int:
         return self._calls().run(lambda line: self.statements.purge(line.connection, limit), in_thread=True)
@@ -139,15 +142,6 @@ class SQLAlchemyStore(Store):
     def close(self) -> None:
         if calls := self._by_process.get(os.getpid()):
             calls.pool.close()
-
-    def _scan(self, prefix: str, unfinished: bool) -> Iterator[tuple[str, Entry]]:
-        def read_page(line: SQLLine) -> Any:
-            return self.statements.read_page(line.connection, prefix, after, unfinished)
-
-        after = prefix
-        while after is not None:
-            page, after = self._calls().run(read_page, in_thread=True)
-            yield from (item for item in page if item[0].startswith(prefix))
 
     def _findings(self, line: SQLLine) -> list[Finding]:
         findings = []
@@ -161,6 +155,12 @@ class SQLAlchemyStore(Store):
         if self.session is not None and line.note:
             findings.append(Finding(line.note, at_startup=False, is_problem=False))
         return findings
+
+    def _find_engine(self) -> sa.Engine:
+        if self._engine is not None:
+            return self._engine
+        assert self.session is not None
+        return supported(engine_of(self.session))
 
     def _calls(self) -> Calls:
         """A child of ``fork`` has none of its parent's threads, which may have been holding turns."""

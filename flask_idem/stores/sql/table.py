@@ -9,7 +9,7 @@ from sqlalchemy.dialects import mssql, mysql
 
 from ..summary import TOKEN_BYTES
 
-_MYSQL = ("mysql", "mariadb")
+MYSQL = ("mysql", "mariadb")
 
 
 class Dialect(NamedTuple):
@@ -32,7 +32,7 @@ DIALECTS = {
         "SELECT pg_try_advisory_xact_lock(:number)",
     ),
     **dict.fromkeys(
-        _MYSQL,
+        MYSQL,
         Dialect(
             "UTC_TIMESTAMP(6)",
             "UTC_TIMESTAMP(6) + INTERVAL CEIL(:ttl * 1000000) MICROSECOND",
@@ -67,11 +67,11 @@ def define_table(name: str, metadata: sa.MetaData) -> sa.Table:
     known = metadata.tables.get(f"{metadata.schema}.{name}" if metadata.schema else name)
     if known is not None:
         return known
-    identifier = sa.String(130).with_variant(mysql.VARCHAR(130, charset="ascii", collation="ascii_bin"), *_MYSQL)
+    identifier = sa.String(130).with_variant(mysql.VARCHAR(130, charset="ascii", collation="ascii_bin"), *MYSQL)
     identifier = identifier.with_variant(sa.String(130, collation="Latin1_General_BIN2"), "mssql")
     text = sa.Text().with_variant(sa.NVARCHAR(), "mssql")
-    blob = sa.LargeBinary().with_variant(mysql.LONGBLOB(), *_MYSQL).with_variant(sa.VARBINARY(), "mssql")
-    moment = sa.DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), *_MYSQL)
+    blob = sa.LargeBinary().with_variant(mysql.LONGBLOB(), *MYSQL).with_variant(sa.VARBINARY(), "mssql")
+    moment = sa.DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), *MYSQL)
     moment = moment.with_variant(mssql.DATETIME2, "mssql")
     return sa.Table(
         name,

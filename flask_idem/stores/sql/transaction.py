@@ -10,6 +10,7 @@ from hashlib import md5, sha256
 
 import msgspec
 import sqlalchemy as sa
+from sqlalchemy.orm import Session
 
 from ..base import Entry, Found, KeyBusyError, Store, StoreError, Write
 from ..summary import TOKEN_BYTES
@@ -38,10 +39,9 @@ class Transaction(Store):
     #: What rolled back the session's work from before the gate. No run may go on without that work.
     _spoiled_by: BaseException | None = None
 
-    def __init__(self, store: SQLAlchemyStore, watch: Watch, on_foreign: Callable[[], None]) -> None:
-        assert store.session is not None
+    def __init__(self, store: SQLAlchemyStore, session: Session, watch: Watch, on_foreign: Callable[[], None]) -> None:
         self.store = store
-        self._session = store.session()
+        self._session = session
         self._sql = store.statements
         self._watch = watch
         self._on_foreign = on_foreign
@@ -114,7 +114,9 @@ class Transaction(Store):
     def commit(self) -> None:
         joined = self.joined
         saves = joined is not None and joined.has_commits and not joined.failed
-        self.end(self._write_waiting if saves or any(self._waiting.values()) or not self._waiting else None)
+        # When every name is given back and the run has saved nothing, a rollback removes the rows by itself.
+        gives_back = self._waiting and not any(self._waiting.values())
+        self.end(None if gives_back and not saves else self._write_waiting)
 
     def end(self, write: Callable[[Link], bool] | None) -> None:
         with self._renewing:
@@ -134,7 +136,8 @@ class Transaction(Store):
             raise StoreError("The claim is gone: the database rolled the run's transaction back.")
 
     def _write_waiting(self, link: Link) -> bool:
-        sql, tokens = self._sql, self._tokens
+        sql = self._sql
+        tokens = self._tokens
         return all(
             sql.replace(link, name, tokens[name], *write[1:]) if write else sql.delete(link, name, tokens[name])
             for name, write in self._waiting.items()

@@ -7,34 +7,22 @@ from contextlib import contextmanager
 
 import sqlalchemy as sa
 
-from ..base import Store, StoreError, Work
+from ..base import Store, StoreError
 from .commits import Watch
+from .engines import engine_of
 from .joining import Joined, connection_of, nesting_of
 from .store import SQLAlchemyStore
 from .transaction import Transaction
 
 
-def obstacle(store: Store) -> str | None:
-    if not isinstance(store, SQLAlchemyStore):
-        return "its store is not an SQLAlchemyStore"
+def obstacle(store: SQLAlchemyStore) -> str | None:
     if store.session is None:
         return "its store knows no session, as SQLAlchemyStore(db) or SQLAlchemyStore(engine, session=...) would"
     try:
-        engine = store.session.session_factory().get_bind().engine
+        engine = engine_of(store.session)
     except sa.exc.UnboundExecutionError:
         return "the session has no default database"
     return None if _database_of(engine) == _database_of(store.engine) else "its store is in another database"
-
-
-def try_joining(store: SQLAlchemyStore) -> None:
-    assert store.session is not None
-    with store.session.session_factory() as session:
-        connection_of(session)
-
-
-def end_session(store: Store, commit: bool) -> None:
-    if isinstance(store, SQLAlchemyStore) and store.session is not None:
-        store.session.commit() if commit else store.session.rollback()
 
 
 def _database_of(engine: sa.Engine) -> tuple[object, ...]:
@@ -42,38 +30,33 @@ def _database_of(engine: sa.Engine) -> tuple[object, ...]:
     return url.get_backend_name(), url.host, url.port, url.database, url.query.get("host")
 
 
-class SQLWork(Work):
+class SQLWork(Watch):
     _transaction: Transaction | None = None
-
-    def __init__(self, find: Callable[[], Work | None] | None) -> None:
-        self.watch = Watch(find)
 
     @property
     def _joined(self) -> Joined | None:
-        return self._transaction and self._transaction.joined
+        return self._transaction.joined if self._transaction else None
 
     @property
     def commits(self) -> int:  # type: ignore[override]
         joined = self._joined
-        return self.watch.commits + (joined.saved if joined and not joined.failed else 0)
+        return self.seen + (joined.saved if joined and not joined.failed else 0)
 
     def join(self, store: Store, on_obstacle: Callable[[str], None]) -> None:
         assert isinstance(store, SQLAlchemyStore) and store.session is not None
-        if problem := nesting_of(store.session()):
+        session = store.session()
+        if problem := nesting_of(session):
             return on_obstacle(problem)
         self._on_obstacle = on_obstacle
-        self._transaction = Transaction(store, self.watch, self._leave_for_other_database)
+        self._transaction = Transaction(store, session, self, self._leave_for_other_database)
 
     def store_for(self, store: Store) -> Store:
         return self._transaction if self._transaction and self._transaction.store is store else store
 
     def begin(self) -> None:
-        self.watch.counting = True
-        if self._transaction is not None:
+        self.counting = True
+        if self._transaction:
             self._transaction.begin()
-
-    def leave(self) -> None:
-        self.watch.leave_view()
 
     def meet_obstacle(self, problem: str) -> None:
         if self._joined:
@@ -89,13 +72,13 @@ class SQLWork(Work):
         return joined is not None
 
     def commit(self) -> None:
-        if self._transaction is not None:
-            self.watch.commits = self.commits
-            self._transaction.over = self.watch.counting
+        if self._transaction:
+            self.seen = self.commits
+            self._transaction.over = self.counting
             self._transaction.commit()
 
     def abort(self) -> None:
-        if self._transaction is not None:
+        if self._transaction:
             self._transaction.end(None)
 
     @contextmanager
@@ -109,7 +92,7 @@ class SQLWork(Work):
         if connection.dialect.name == "sqlite" and not connection.connection.dbapi_connection.in_transaction:  # type: ignore[union-attr]
             # A step that reads first could not wait for the write lock later.
             connection.exec_driver_sql("BEGIN IMMEDIATE")
-        joined = Joined(session, connection, was_idle, self.watch, _refuse_other_database)
+        joined = Joined(session, connection, was_idle, self, _refuse_other_database)
 
         def commit(*writes: tuple[str, bytes, bytes, float]) -> bool:
             return joined.end(lambda link: all(store.statements.replace(link, *write) for write in writes))
@@ -122,11 +105,11 @@ class SQLWork(Work):
 
     def close(self) -> None:
         try:
-            if self._transaction is not None:
+            if self._transaction:
                 self._transaction.over = True
                 self.abort()
         finally:
-            self.watch.stop()
+            super().close()
 
 
 def _has_frozen_snapshot(link: sa.Connection) -> bool:
