@@ -479,6 +479,7 @@ def test_a_request_cannot_be_settled_while_its_workflow_could_still_run():
     shop.failing.add("charge")
     shop.post()
     [key] = (each for each in shop.idem.keys("unknown") if each.method == "POST")
+    assert [each.workflow for each in key.steps] == shop.ids
     with pytest.raises(KeyStateError, match=shop.ids[0]):
         shop.idem.settle(key, "by hand")
     shop.idem.settle(shop.ids[0], Payment("by hand", Decimal(1)))

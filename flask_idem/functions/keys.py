@@ -36,6 +36,8 @@ class StepRecord:
     derived_key: str
     #: What it returned, until the key is done. Otherwise ``None``.
     result: Any = None
+    #: If it is a workflow that did not return: that workflow's id. Its steps have the keys that other services saw.
+    workflow: str | None = None
 
 
 @dataclass(frozen=True)

@@ -206,11 +206,13 @@ def _workflow_behind(found: Stored, step: Step) -> Stored | None:
 def _describe_step(found: Stored, step: Step) -> StepRecord:
     unfinished = "running" if found.state == "running" else "cut_off"
     data = found.keyspace.unseal(step.result, step.encrypted, found.root, step.index)
+    workflow = None if step.state == "finished" else _workflow_behind(found, step)
     return StepRecord(
         name=step.name,
         state="finished" if step.state == "finished" else unfinished,
         derived_key=derive_key(found.root, (step.index,)),
         result=data and _decoded(_codec_of(found, step), data),
+        workflow=workflow.name if workflow else None,
     )
 
 

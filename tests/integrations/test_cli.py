@@ -325,7 +325,9 @@ def test_show_says_what_to_look_up_and_what_failed():
     [key] = read(app, "list", "--state", "unknown")
     row = read(app, "show", key["id"], "--derive", "fee")
     assert (row["failure"], row["notes"]) == ("TimeoutError", {"customer": "\x1b[2J"})
-    assert row["steps"] == [{"name": "charge", "state": "cut_off", "derived_key": ANY, "result": None}]
+    assert row["steps"] == [
+        {"name": "charge", "state": "cut_off", "derived_key": ANY, "result": None, "workflow": None}
+    ]
     assert row["derived_keys"] == {"fee": sent[1]}
     text = run(app, "show", key["id"], "--derive", "charge").stdout
     assert (sent[0] in text, "4242" in text.replace(key["id"], "").replace(sent[0], ""), "\x1b" in text) == (
