@@ -451,12 +451,13 @@ def test_two_requests_without_a_claim_are_two_runs(options):
 
 
 @pytest.mark.parametrize("way", ["aborts", "is caught", "has a handler"])
-def test_a_workflow_whose_request_was_refused_is_not_carried_on_behind_the_callers_back(way):
+@pytest.mark.parametrize("key", [None, lambda cents: cents], ids=["its claim's", "a key of its own"])
+def test_a_workflow_whose_request_was_refused_is_not_carried_on_behind_the_callers_back(way, key):
     app, calls, reasons = Flask("shop"), [], []
     idem = Idempotency(app, store="memory://")
     app.register_error_handler(DeclinedError, lambda error: ("Declined", 402))
 
-    @idem.workflow("pay")
+    @idem.workflow("pay", key=key)
     def pay(cents: int) -> None:
         calls.append(cents)
         raise abort(400) if way == "aborts" else DeclinedError
@@ -466,6 +467,8 @@ def test_a_workflow_whose_request_was_refused_is_not_carried_on_behind_the_calle
     def view():
         with suppress(*[DeclinedError] * (way == "is caught")):
             pay(5)
+        with ThreadPoolExecutor() as pool:  # A resumer comes by before the view has answered.
+            pool.submit(idem.resume, now=True).result()
         return "Declined", 402
 
     assert app.test_client().post("/", headers=KEY).status_code in (400, 402)

@@ -242,6 +242,7 @@ class Claim:
             pointer=self.record.pointer,
             arguments=found.arguments or self.record.arguments,
             is_reported=False,
+            owner=self.record.owner,
             lapses_at=self.record.lapses_at,
             resumable=terms.resumable,
             ttl=terms.ttl,

@@ -81,6 +81,8 @@ class Resumer:
             workflow = self._workflow_of(found)
             if workflow is None or found.state in ("running", "done"):
                 continue
+            if (owner := _owner_of(found)) and owner.state == "running":  # It may be about to refuse its caller.
+                continue
             if reason := _why_stuck(found, workflow):
                 self._report_stuck(found, reason)
             elif (now or key is not None or _is_due(found)) and (after := self._attempt(workflow, found)):
@@ -161,9 +163,13 @@ def _why_stuck(found: Stored, workflow: Workflow) -> str | None:
         return None
     if record.state == "unknown":
         return "cut_off"
-    if record.owner and _has_refused(Stored.read(found.keyspace, record.owner)):
+    if record.owner and _has_refused(_owner_of(found)):
         return "refused"
     return "max_attempts" if record.attempt >= workflow.max_attempts else None
+
+
+def _owner_of(found: Stored) -> Stored | None:
+    return Stored.read(found.keyspace, found.record.owner) if found.record and found.record.owner else None
 
 
 def _has_refused(owner: Stored | None) -> bool:

@@ -68,7 +68,7 @@ class Workflow(Once):
     def flow(self, call: partial[Any]) -> Flow:
         """Under a claim, a workflow with no key of its own belongs to that claim, as a repeatable step does."""
         if self._has_key:
-            return (yield from self._start(call, None))
+            return (yield from self._start(call, None, current_run()))
         if run_to_protect(f"The workflow {self.name!r}"):
             return (yield partial(self._as_step, *call.args, **call.keywords))
         # Where a claim is only missing, as under mode="observe", two orders with the same arguments are still two.

@@ -5,10 +5,10 @@ from __future__ import annotations
 import io
 import logging
 from collections.abc import Iterable
-from functools import cached_property
 
 from flask import Request
 from werkzeug.exceptions import ClientDisconnected, LengthRequired
+from werkzeug.utils import cached_property
 from werkzeug.wsgi import get_content_length, get_input_stream
 
 from ...core.outages import summarise
