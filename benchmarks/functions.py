@@ -64,7 +64,7 @@ def functions(seconds: float) -> Iterator[Table]:
 
 
 def _compare(name: str, tasks: dict[str, Task], time: Callable[[Task, str], float], seconds: float) -> Table:
-    added(tasks, time, 1)  # In its first second, a process waits for each completion.
+    added(tasks, time, 1)  # To warm up.
     times = added(tasks, time, seconds)
     return Table(name, ["", *times], list(beside(times, set(times) - {"bare", "Flask-Idem"})))
 

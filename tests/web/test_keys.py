@@ -8,6 +8,7 @@ import pytest
 from flask import render_template_string, request
 
 from flask_idem import current_claim, from_form, from_header, from_json, from_route
+from flask_idem.web.request.formdata import sorted_fields
 
 from .helpers import UUID_KEY, fate, send, twice
 
@@ -209,3 +210,12 @@ def test_a_key_in_json_that_is_too_dense_to_parse(client, cover, orders):
         for path, count in (("/plain", 1), ("/dense", 400_000))
     )
     assert dense == plain
+
+
+def test_a_forms_fields_are_those_that_the_standard_library_finds():
+    random = Random(23)
+    pieces = ["&", "=", "+", "%", "%2B", "%26", "%3d", "%ff", "%2", "%25", "a", "6", "\n", "\xff"]
+    for _ in range(2000):
+        text = "".join(random.choices(pieces, k=random.randrange(12)))
+        expected = sorted(parse_qsl(text, keep_blank_values=True, encoding="latin-1"), key=lambda field: field[0])
+        assert sorted_fields(text.encode("latin-1")) == expected, text

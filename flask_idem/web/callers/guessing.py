@@ -12,8 +12,7 @@ from functools import partial
 from typing import Any
 
 from flask import current_app
-from werkzeug.datastructures import Authorization
-from werkzeug.http import parse_cookie
+from werkzeug.datastructures import Authorization, MultiDict
 
 from ...current import get_request
 from ..caller import Caller
@@ -48,7 +47,7 @@ def guess_caller(
     entries = session.entries if new_cookies is None else session.entries_now()
     texts = session.texts if new_cookies is None else texts_of(entries)
     steady = evidence.steady_entries(texts) if texts else texts
-    cookies = _cookies(environ, new_cookies or {}) if new_cookies or "HTTP_COOKIE" in environ else []
+    cookies = _cookies(new_cookies or {}) if new_cookies or "HTTP_COOKIE" in environ else []
     shown: dict[str, object] = {}
     for name in evidence.personal_names(tuple(environ)):
         shown[name] = environ[name]
@@ -123,8 +122,9 @@ def _tokens_of(user: User, key: str, logins: Logins) -> set[str]:
     return tokens | {logins.security_variable} if user.opaque and logins.security_variable else tokens
 
 
-def _cookies(environ: dict[str, Any], new: Mapping[str, str]) -> list[tuple[str, str]]:
-    kept = [cookie for cookie in parse_cookie(environ).items(multi=True) if cookie[0] not in new]
+def _cookies(new: Mapping[str, str]) -> list[tuple[str, str]]:
+    # The base class's method does not count as the app reading them.
+    kept = [cookie for cookie in MultiDict.items(get_request().cookies, multi=True) if cookie[0] not in new]
     return sorted(kept + [cookie for cookie in new.items() if cookie[1]])
 
 

@@ -27,6 +27,7 @@ _MAX_HEADER_BYTES = 2**16
 # The standard library takes up to 200 bytes for each that it unquotes, so it is given a slice at a time.
 _SLICE = re.compile(rb".{1,8192}[^%]*", re.DOTALL)
 _FIELD = re.compile(r"(?=[^&])([^&=]*)=?([^&]*)")
+_ESCAPED_SEPARATOR = re.compile("%(?:26|3[dD])")
 # Werkzeug decodes a field as UTF-8 unless it names one of these.
 _CHARSETS = ("ascii", "us-ascii", "iso-8859-1")
 
@@ -54,14 +55,17 @@ def sorted_fields(data: bytes) -> list[tuple[str, str]]:
     """What ``parse_qsl`` gives for Latin-1, which keeps every byte apart. Repeats keep their order."""
     if data.count(b"&") >= MAX_FIELDS:
         raise IdempotencyError("request_too_large", f"A query or a form may have up to {MAX_FIELDS:,} fields.")
-    fields: list[tuple[str, str]] = _FIELD.findall(data.replace(b"+", b" ").decode("latin-1"))
-    for index, (name, value) in enumerate(fields):
-        if "%" in name or "%" in value:
-            fields[index] = _unquote(name), _unquote(value)
+    text = data.replace(b"+", b" ").decode("latin-1")
+    if _ESCAPED_SEPARATOR.search(text):
+        fields = [(_unquote(field[1]), _unquote(field[2])) for field in _FIELD.finditer(text)]
+    else:  # Unquoting then makes no new field, so it can be done for all of them at once.
+        fields = _FIELD.findall(_unquote(text))
     return sorted(fields, key=itemgetter(0))
 
 
 def _unquote(text: str) -> str:
+    if "%" not in text:
+        return text
     return b"".join(map(unquote_to_bytes, _SLICE.findall(text.encode("latin-1")))).decode("latin-1")
 
 
