@@ -22,6 +22,7 @@ from ..core.shapes import fields_of, is_model, signature_of
 from ..errors import ConfigurationError
 
 _MAX_SHOWN_KEY = 255
+_ALREADY_PLAIN = frozenset({str, int, bool, type(None)})
 _NULL = Raw(b"null")
 _UNROUNDED = decimal.Context(decimal.MAX_PREC, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
 _encode = msgspec.json.Encoder(order="deterministic").encode
@@ -46,11 +47,14 @@ class Arguments:
             self.signature = signature_of(function)
         except ValueError:  # Some built-in functions have none.
             self.signature = signature_of(lambda *args, **kwargs: None)
+        parameters = self.signature.parameters
+        is_ordinary = all(each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters.values())
+        self._names = tuple(parameters) if is_ordinary else ()
         self._strict = strict
         self._name = name
         self._key = key
         self._spelled_defaults: dict[str, Raw] = {}
-        for parameter in self.signature.parameters.values():
+        for parameter in parameters.values():
             if parameter.default is not parameter.empty:
                 with suppress(ConfigurationError):
                     self._spelled_defaults[parameter.name] = self._spelled(parameter.default, parameter.name)
@@ -78,8 +82,17 @@ class Arguments:
                 raise
             return None
 
+    def _in_order(self, call: partial[Any]) -> tuple[Any, ...] | None:
+        """The arguments of the usual call, which gives each of some ordinary parameters. ``Signature.bind`` is slow."""
+        rest = self._names[len(call.args) :]
+        if self._names and len(call.args) <= len(self._names) and call.keywords.keys() == set(rest):
+            return *call.args, *map(call.keywords.get, rest)
+        return None
+
     def passed_to(self, function: Callable[..., Any], call: partial[Any]) -> Any:
         """Call another function with this call's arguments, in one spelling: by position, and with the defaults."""
+        if values := self._in_order(call):
+            return function(*values)
         if (bound := self._bind(call)) is None:
             return function(*call.args, **call.keywords)
         bound.apply_defaults()
@@ -125,10 +138,14 @@ class Arguments:
 
     def _given(self, call: partial[Any]) -> dict[str, Raw]:
         """Without those at their defaults, so that a deploy can add an optional parameter and rename no key."""
-        if (bound := self._bind(call)) is None:
+        if values := self._in_order(call):
+            arguments = dict(zip(self._names, values, strict=True))
+        elif bound := self._bind(call):
+            arguments = bound.arguments
+        else:
             return {"*": self._spelled(list(call.args), "*"), "**": self._spelled(call.keywords, "**")}
         given = {}
-        for name, value in bound.arguments.items():
+        for name, value in arguments.items():
             parameter = self.signature.parameters[name]
             if parameter.kind is parameter.VAR_POSITIONAL:
                 value = list(value)  # If it can't be compared, the name of its class is stored.
@@ -162,12 +179,13 @@ def _plain(value: Any, other: Callable[[Any], Any]) -> Any:
 
     ``other`` stands in for each part that has no such form.
     """
-    if value is None or type(value) in (str, int, bool):
+    if type(value) in _ALREADY_PLAIN:
         return value
     if isinstance(value, dict):
-        members = {
-            name if type(name) is str else _member(name, other): _plain(each, other) for name, each in dict.items(value)
-        }
+        members = {}
+        for name, each in dict.items(value):
+            text = name if type(name) is str else _member(name, other)
+            members[text] = each if type(each) in _ALREADY_PLAIN else _plain(each, other)
         if len(members) < len(value):
             raise ValueError("two keys of a dict are the same as text")
         return members
