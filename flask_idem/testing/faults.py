@@ -161,6 +161,6 @@ def store_down(app: Flask) -> Iterator[None]:
 
     runtime = runtime_of(app)
     runtime.resolve()
-    calls = ("insert", "insert_pair", "insert_and_read", "read", "replace", "replace_soon", "delete")
-    with patch.multiple(runtime.keyspace.store, **dict.fromkeys(calls, refuse)):  # type: ignore[call-overload]
+    calls = ("insert", "insert_pair", "insert_and_read", "read", "read_pair", "replace", "replace_soon", "delete")
+    with patch.multiple(runtime.keyspace.store, create=True, **dict.fromkeys(calls, refuse)):  # type: ignore[call-overload]
         yield
