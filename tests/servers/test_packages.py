@@ -114,8 +114,10 @@ def test_flask_security_registers_once(secured, body, status, keeps_cookies):
     details = {"email": "cat@example.com", "password": "a long password", "password_confirm": "a long password"}
     client = secured.test_client(use_cookies=keeps_cookies)
     first, again = twice(client, "/register", UUID_KEY, **{body: details})
-    # With the cookie, Flask-Security's own check for a visitor who is logged in answers first.
-    assert (first, again == "replayed", secured.count_users()) == (status, not keeps_cookies, 3)
+    # With the cookie, Flask-Security's own check for a visitor who is logged in answers first. Its redirect stands,
+    # and its 400 to JSON is looked up.
+    is_replayed = body == "json" or not keeps_cookies
+    assert (first, again == "replayed", secured.count_users()) == (status, is_replayed, 3)
 
 
 @pytest.mark.parametrize("key", ["order-1", UUID_KEY])
