@@ -180,7 +180,11 @@ def untag(tree: Any, classes: Classes) -> Any:
         return decode(content)
     if name == "zoned":
         moment = datetime.fromisoformat(content[0])
-        return moment.astimezone(ZoneInfo(content[1])) if content[1] else moment
+        if content[1]:
+            return moment.astimezone(ZoneInfo(content[1]))
+        # On Python 3.10, marshmallow replaces fromisoformat with one that has its own class for an offset.
+        offset = moment.utcoffset()
+        return moment if offset is None else moment.replace(tzinfo=timezone(offset))
     kind = _class_named(name, classes)
     if fields_of(kind) is not None:
         return _build(kind, {field: untag(item, classes | classes_in(kind)) for field, item in content.items()})
