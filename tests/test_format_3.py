@@ -87,6 +87,7 @@ def sign_up(store, first):
         return response
 
     client = shop(store, view).test_client()
+    client.environ_base["HTTP_USER_AGENT"] = "golden"  # The default one has the version of Werkzeug in it.
     without_cookies = send(client, key=UUID_KEY)
     if first:
         return None
