@@ -14,7 +14,7 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 from weakref import WeakSet
 
-from flask import current_app, has_app_context, has_request_context
+from flask import Flask, current_app, has_app_context, has_request_context
 
 from ..core.claim import WINS, Answer, Claim, Verdict
 from ..core.endings import Ending
@@ -104,11 +104,13 @@ class Once:
 
     def flow(self, call: partial[Any]) -> Flow:
         runtime, plan = self.prepare()
-        app = runtime.app
+        return (yield from self.flow_in(runtime.app, plan, Call, call))
+
+    def flow_in(self, app: Flask, plan: Plan, make_call: Callable[..., Call], call: partial[Any]) -> Flow:
         is_current = has_app_context() and current_app.extensions is app.extensions
         with nullcontext() if is_current else app.app_context(), closing(watch_work()) as work:
             reporter = Reporter(app, self.name, METHOD, plan.is_enforced)
-            return (yield from Call(self, call, plan, work, reporter).flow())
+            return (yield from make_call(self, call, plan, work, reporter).flow())
 
     def _watch(self, call: partial[Any]) -> Flow:
         """Stands inside the function's own decorators, which may call it more than once."""

@@ -40,7 +40,7 @@ class Operations:
             runtime.resolve(warn=False)
         self.functions = {once.name: once for once in functions_of(runtime)}
         self._app = runtime.app
-        self.keyspaces = list(dict.fromkeys([runtime.keyspace, *runtime.keyspaces.values()]))
+        self._keyspaces = list(dict.fromkeys([runtime.keyspace, *runtime.keyspaces.values()]))
         # A record from before 0.3.0 does not know its own ttl.
         self._ttl = max(
             [Policy().ttl, *(route.policy.ttl for route in runtime.coverage.routes.values() if route.policy)]
@@ -50,20 +50,25 @@ class Operations:
         """``wanted`` sees each stored value before it is decoded, which saves time."""
         if state not in (None, *STATES):
             raise ValueError(f"state must be one of {', '.join(STATES)}, not {state!r}.")
-        if not can_list(self.keyspaces[0].store):
-            raise NotImplementedError("This store can't list its keys. Take an id from a log line or an event.")
-        return map(self.describe, self._scan(state, wanted))
+        keyspaces = self.listable_keyspaces("Take an id from a log line or an event.")
+        return map(self.describe, self._scan(keyspaces, state, wanted))
 
-    def _scan(self, state: str | None, wanted: Callable[[bytes], bool]) -> Iterator[Stored]:
-        for keyspace in self.keyspaces:
+    def listable_keyspaces(self, advice: str) -> list[Keyspace]:
+        """A previous store that can't list its keys is passed over. If the present one can't, this raises."""
+        if not can_list(self._keyspaces[0].store):
+            raise NotImplementedError(f"This store can't list its keys. {advice}")
+        return [keyspace for keyspace in self._keyspaces if can_list(keyspace.store)]
+
+    def _scan(self, keyspaces: list[Keyspace], state: str | None, wanted: Callable[[bytes], bool]) -> Iterator[Stored]:
+        for keyspace in keyspaces:
             store = keyspace.store
             scan = store.scan if state in (None, "done", "unreadable") else store.scan_unfinished
-            for name, entry in scan(keyspace.prefix) if can_list(store) else ():
+            for name, entry in scan(keyspace.prefix):
                 # A colon marks a value beside a record, or the key of another app whose prefix begins with ours.
                 if ":" not in name.removeprefix(keyspace.prefix) and wanted(entry.value):
                     found = Stored.of(keyspace, name, entry)
                     # One store may be known under two spellings, and its keys are listed once.
-                    if found and state in (None, _state_of(found)) and not self._read(name, before=keyspace):
+                    if found and (state is None or state == _state_of(found)) and not self._read(name, before=keyspace):
                         yield found
 
     def key(self, id: str) -> KeyRecord | None:
@@ -175,14 +180,14 @@ class Operations:
     def _full(self, id: str) -> str:
         """An id may be typed without its prefix, and in capitals."""
         parts = re.fullmatch(r"(.*:)?([0-9a-fA-F]{64})", str(id).strip())
-        prefixes = [keyspace.prefix for keyspace in self.keyspaces]
+        prefixes = [keyspace.prefix for keyspace in self._keyspaces]
         if parts is None or parts[1] not in (None, *prefixes):
             raise KeyStateError(f"An id is {prefixes[0]} and 64 hex digits. To find a key's: flask idem list --key KEY")
         return (parts[1] or prefixes[0]) + parts[2].lower()
 
     def _read(self, name: str, before: Keyspace | None = None) -> Stored | None:
         """From the first store that has a record of this name."""
-        for keyspace in takewhile(lambda each: each is not before, self.keyspaces):
+        for keyspace in takewhile(lambda each: each is not before, self._keyspaces):
             if keyspace.prefix == name[:-64] and (found := Stored.read(keyspace, name)):
                 return found
         return None

@@ -22,7 +22,7 @@ from ..stores.summary import TOKEN_BYTES
 from ..web.runtime import Runtime
 from .keys import KeyRecord, Stored
 from .once import METHOD, RUNS
-from .operations import MISSING, Operations, can_list
+from .operations import MISSING, Operations
 from .workflows import OPEN, Workflow, WorkflowCall, list_as_open, stored_arguments
 
 logger = logging.getLogger("flask_idem")
@@ -63,7 +63,9 @@ class _Resumption(WorkflowCall):
         if claim.acquire() is not Verdict.RUN:
             raise _TakenError
         self.run = Run(claim, Verdict.RUN)
-        self.run.has_stepped = True  # Giving the key back would forget this attempt, and max_attempts would never come.
+        # A run that has taken a step never gives its key back. Giving it back would forget this attempt, and the
+        # workflow would never reach max_attempts.
+        self.run.has_stepped = True
         self.reporter.claimed(claim.record.attempt)
         return RUNS
 
@@ -81,12 +83,13 @@ class Resumer:
             workflow = self._workflow_of(found)
             if workflow is None or found.state in ("running", "done"):
                 continue
-            if (owner := _owner_of(found)) and owner.state == "running":  # It may be about to refuse its caller.
+            owner = _owner_of(found)
+            if owner and owner.state == "running":  # The request that called the workflow may be about to send a 4xx.
                 continue
-            if reason := _why_stuck(found, workflow):
+            if reason := _why_stuck(found, workflow, owner):
                 self._report_stuck(found, reason)
             elif (now or key is not None or _is_due(found)) and (after := self._attempt(workflow, found)):
-                reason = _why_stuck(after, workflow)
+                reason = _why_stuck(after, workflow, _owner_of(after))
                 yield self._report_stuck(after, reason) if reason else self._operations.describe(after)
 
     def _one(self, key: str | KeyRecord) -> Stored:
@@ -97,12 +100,9 @@ class Resumer:
         return found
 
     def _open_workflows(self) -> Iterator[Stored]:
-        keyspaces = self._operations.keyspaces
-        if not can_list(keyspaces[0].store):
-            raise NotImplementedError("This store can't list its keys. Give the id of the workflow to resume.")
-        for keyspace in keyspaces:
+        for keyspace in self._operations.listable_keyspaces("Give the id of the workflow to resume."):
             store = keyspace.store
-            for name, entry in store.scan(keyspace.prefix + OPEN) if can_list(store) else ():
+            for name, entry in store.scan(keyspace.prefix + OPEN):
                 if (target := unpack_pointer(entry.value)) is None or target.is_foreign:
                     continue
                 found = Stored.read(keyspace, target.name)
@@ -130,7 +130,7 @@ class Resumer:
             self._runtime.warn_once(f"{reporter} is not resumed: its arguments no longer fit. {summarise(error)}")
             return None
         plan = workflow.plan_in(self._runtime)
-        attempt = workflow.apart(self._runtime, plan, partial(_Resumption, found=found), call)
+        attempt = workflow.without_request(self._runtime, plan, partial(_Resumption, found=found), call)
         try:
             asyncio.run(attempt()) if workflow.is_async else attempt()
         except _TakenError:
@@ -145,11 +145,12 @@ class Resumer:
         """The record notes that it has been reported, so that only one of many resumers does so."""
         record = found.record
         assert record is not None
-        with suppress(KeyStateError):
-            if not record.is_reported:
+        if not record.is_reported:
+            with suppress(KeyStateError):
                 found.overwrite(replace(record, state="unknown", is_reported=True))
                 self._reporter_for(found).stuck(reason)
-        self.stuck.append(self._operations.describe(Stored.read(found.keyspace, found.name) or found))
+            found = Stored.read(found.keyspace, found.name) or found
+        self.stuck.append(self._operations.describe(found))
         return self.stuck[-1]
 
     def _reporter_for(self, found: Stored) -> Reporter:
@@ -157,13 +158,13 @@ class Resumer:
         return Reporter(self._runtime.app, found.record.path, METHOD, True, found.record.key, found.name)
 
 
-def _why_stuck(found: Stored, workflow: Workflow) -> str | None:
+def _why_stuck(found: Stored, workflow: Workflow, owner: Stored | None) -> str | None:
     record = found.record
     if record is None or found.state != "unknown":
         return None
     if record.state == "unknown":
         return "cut_off"
-    if record.owner and _has_refused(_owner_of(found)):
+    if record.owner and _has_refused(owner):
         return "refused"
     return "max_attempts" if record.attempt >= workflow.max_attempts else None
 
@@ -173,7 +174,10 @@ def _owner_of(found: Stored) -> Stored | None:
 
 
 def _has_refused(owner: Stored | None) -> bool:
-    """A customer who was told that the card was declined must not be charged later. A refusal may give its key back."""
+    """A customer who was told that the card was declined must not be charged later.
+
+    An owner that has gone counts as having refused, since a request that answers with a 4xx may give its key back.
+    """
     return owner is None or owner.record is None or owner.record.status in range(400, 500)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from contextvars import Context
 from dataclasses import replace
 from functools import partial
@@ -25,15 +25,13 @@ from ..core.steps import key_for
 from ..current import current_request, current_run, run_to_protect, running
 from ..errors import ConfigurationError
 from ..plans import Naming, Plan
-from ..reporter import Reporter
 from ..stores.base import StoreError
-from ..stores.work import watch_work
 from ..web.runtime import Runtime
 from .arguments import Identity
-from .once import METHOD, Call, Once
+from .once import Call, Once
 from .steps import step
 
-#: After a keyspace's prefix, the name of each pointer to a workflow that is not done. A resumer lists only those.
+#: Each unfinished workflow has a pointer whose name has this after the app's prefix. A resumer lists only those names.
 OPEN = "w:"
 
 
@@ -71,7 +69,8 @@ class Workflow(Once):
             return (yield from self._start(call, None, current_run()))
         if run_to_protect(f"The workflow {self.name!r}"):
             return (yield partial(self._as_step, *call.args, **call.keywords))
-        # Where a claim is only missing, as under mode="observe", two orders with the same arguments are still two.
+        # A covered request may have no claim, as under mode="observe". It gets a random key, or two orders with the
+        # same arguments would be taken for one.
         return (yield from self._start(call, str(uuid4()) if self._is_under_a_declaration() else None))
 
     def _is_under_a_declaration(self) -> bool:
@@ -89,17 +88,14 @@ class Workflow(Once):
         if owner is not None:  # The owner's late retry must still find the result.
             ttl = max(plan.terms.ttl, owner.terms.ttl + owner.terms.lease)
             plan = replace(plan, terms=plan.terms._replace(ttl=ttl))
-        return (yield self.apart(runtime, plan, partial(FirstCall, step_key=step_key, owner=owner), call))
+        return (yield self.without_request(runtime, plan, partial(AppCall, step_key=step_key, owner=owner), call))
 
-    def apart(self, runtime: Runtime, plan: Plan, kind: Callable[..., Call], call: partial[Any]) -> Callable[[], Any]:
+    def without_request(
+        self, runtime: Runtime, plan: Plan, make_call: Callable[..., Call], call: partial[Any]
+    ) -> Callable[[], Any]:
         """The call, in an app context alone. A resumer has no request, so the first attempt must not count on one."""
-
-        def flow(call: partial[Any]) -> Flow:
-            with runtime.app.app_context(), closing(watch_work()) as work:
-                reporter = Reporter(runtime.app, self.name, METHOD, plan.is_enforced)
-                return (yield from kind(self, call, plan, work, reporter).flow())
-
-        blocking = partial(Context().run, around(self.function, flow), *call.args, **call.keywords)
+        function = around(self.function, partial(self.flow_in, runtime.app, plan, make_call))
+        blocking = partial(Context().run, function, *call.args, **call.keywords)
 
         async def awaiting() -> Any:
             return await Context().run(asyncio.ensure_future, blocking())
@@ -142,8 +138,8 @@ class WorkflowCall(Call):
         return result
 
 
-class FirstCall(WorkflowCall):
-    """A call by the app, as against a resumer's. It may still take over from an earlier one."""
+class AppCall(WorkflowCall):
+    """A call that the app makes, and not a resumer. It may be a retry, which takes over from an earlier attempt."""
 
     def __init__(self, *args: Any, step_key: str | None, owner: Run | None) -> None:
         super().__init__(*args)
@@ -179,7 +175,7 @@ def list_as_open(claim: Claim) -> None:
 
 
 def name_under_step(keyspace: Keyspace, step_key: str) -> str:
-    """It comes from the step's derived key alone, so that anyone who has the claim's record can find the workflow."""
+    """The name needs only the step's derived key, so anyone who has the claim's record can find the workflow."""
     return keyspace.name("workflow", step_key)
 
 
