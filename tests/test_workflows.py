@@ -502,3 +502,25 @@ def test_release_does_not_escape_max_attempts():
     with pytest.raises(ConnectionError):
         job(1)
     assert [key.attempt for _ in range(5) for key in idem.resume(now=True)] == [2, 3]
+
+
+@pytest.mark.parametrize("earlier_steps", range(19, 24))
+def test_a_requests_workflow_is_found_after_its_step_has_moved_to_a_page(earlier_steps):
+    shop = Shop()
+    earlier = step(lambda number: None, name="earlier")
+
+    @shop.app.post("/long")
+    @idempotent(resumable=True)
+    def long():
+        for number in range(earlier_steps):
+            earlier(number)
+        return shop.checkout("ann").id
+
+    shop.failing.add("charge")
+    shop.app.test_client().post("/long", headers=KEY)
+    [key] = (each for each in shop.idem.keys("unknown") if each.method == "POST")
+    with pytest.raises(KeyStateError, match=shop.ids[0]):
+        shop.idem.settle(key, "by hand")
+    shop.failing.clear()
+    shop.idem.resume(now=True)
+    assert shop.idem.key(key.id).state == "released"

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ..core import pages
 from ..core.keyspace import Keyspace, derive_key
 from ..core.pointers import unpack_pointer
-from ..core.record import Record, data_of, pack, unpack
+from ..core.record import Record, Step, data_of, pack, unpack
 from ..errors import KeyStateError
 from ..stores.base import Entry, ValueTooLargeError
 from ..stores.summary import TOKEN_BYTES
@@ -113,6 +113,10 @@ class Stored(NamedTuple):
     def root(self) -> str:
         """The name that its derived keys come from."""
         return (self.record and self.record.root) or self.name
+
+    def read_steps(self) -> list[Step]:
+        """In order. The record itself has only the latest, and even the last one may have moved to a page."""
+        return (self.record and pages.history(self.record, self.read_beside)) or []
 
     def read_beside(self, name: str, *, prolong: float = 0) -> bytes | None:
         """A page or a pointer. With ``prolong`` it then lives that many seconds more."""

@@ -94,7 +94,7 @@ class Operations:
             created=datetime.fromtimestamp(record.created, timezone.utc),
             failure=record.failure,
             notes=record.notes or {},
-            steps=tuple(_describe_step(found, step) for step in pages.history(record, found.read_beside) or ()),
+            steps=tuple(_describe_step(found, step) for step in found.read_steps()),
             response_bytes=None if record.response is None else len(record.response),
             encrypted=record.encrypted,
             expires_in=expires_in,
@@ -118,7 +118,7 @@ class Operations:
             raise KeyStateError(f"Only an unknown key can be settled, and it is {found.state}.")
         if step is not None:
             return self._settle_step(found, record, step, response)
-        for each in record.steps:
+        for each in found.read_steps() or record.steps:  # A page may have been lost.
             if (workflow := _workflow_behind(found, each)) and workflow.state != "done":
                 raise KeyStateError(
                     f"Its workflow is not done, and could still be resumed. Settle {workflow.name} first."
@@ -136,7 +136,7 @@ class Operations:
 
     def _settle_step(self, found: Stored, record: Record, name: str, result: object) -> None:
         """The key is then released, unless another step was cut off too."""
-        cut_off = [step for step in pages.history(record, found.read_beside) or () if step.state == "started"]
+        cut_off = [step for step in found.read_steps() if step.state == "started"]
         step = next((step for step in cut_off if step.name == name), None)
         if step is None:
             raise KeyStateError(f"No step {name!r} was cut off. These were: {[step.name for step in cut_off]}")
@@ -196,9 +196,9 @@ class Operations:
 def _state_of(found: Stored) -> str:
     """A resumable request whose workflow has been finished for it needs nobody. It only waits for its retry."""
     record = found.record
-    if record and record.resumable and record.state == "running" and record.steps and found.state == "unknown":
-        last = max(record.steps, key=lambda step: step.index)
-        workflow = _workflow_behind(found, last)
+    if record and record.resumable and record.state == "running" and found.state == "unknown":
+        steps = record.steps or found.read_steps()
+        workflow = _workflow_behind(found, max(steps, key=lambda step: step.index)) if steps else None
         if workflow and workflow.state == "done":
             return "released"
     return found.state
