@@ -152,7 +152,7 @@ def work_of_request() -> Work | None:
     """For a thread under ``copy_current_request_context``."""
     request = current_request()
     run: Run | None = None if request is None else vars(request).get(RUN)
-    return run.work if run else None
+    return run.claim.work if run else None
 
 
 def current_gate() -> Any:

@@ -23,10 +23,9 @@ from .options import AppOptions, FunctionOptions, ViewOptions, parse_options, wi
 from .web.declaring.declare import declaration_of
 from .web.declaring.marks import Cover
 from .web.forms import idempotency_field
-from .web.hooks import wrap_dispatch
-from .web.middleware import wrap_wsgi
+from .web.hooks import wrap_app
 from .web.runtime import runtime_of
-from .web.script import add_script
+from .web.script import idempotency_script
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -57,10 +56,9 @@ class Idempotency:
             raise ConfigurationError("This app already has an Idempotency. Call init_app once for each app.")
         runtime = app.extensions["idem"] = self._apps.add(app, options)
         app.add_template_global(idempotency_field)
-        add_script(app)
+        app.add_template_global(idempotency_script)
         app.cli.add_command(idem_command)
-        app.wsgi_app = wrap_wsgi(app.wsgi_app, runtime)  # type: ignore[method-assign]
-        wrap_dispatch(app, runtime)
+        wrap_app(app, runtime)
         before_sigterm(flush_at_exit)
 
     def resolve(self, app: Flask) -> None:

@@ -38,12 +38,15 @@ def no_servers(pytestconfig):
 
 
 @pytest.fixture(autouse=True)
-def own_keeper(monkeypatch):
+def own_keeper():
     """The writes that a test leaves undone, for a server that is gone, must not hold up the next test."""
-    keepers = {}
-    monkeypatch.setattr(keeper, "_keepers", keepers)
+    stop_keeper()
     yield
-    if used := keepers.get(os.getpid()):
+    stop_keeper()
+
+
+def stop_keeper():
+    if used := keeper.keepers.pop(os.getpid(), None):
         used.stop()
 
 

@@ -117,7 +117,7 @@ def measure(url: str, requests: int) -> tuple[list[Sample], Counter[str]]:
                 answers += counts
             rate = 2 * keys / (time.monotonic() - start)
             file, wal = _size(folder, "*.sqlite3"), _size(folder, "*-wal")
-            descriptors, leases = len(os.listdir("/dev/fd")), len(current_keeper()._leases)
+            descriptors, leases = len(os.listdir("/dev/fd")), len(current_keeper().leases)
             sample = Sample(rate, _memory(), threading.active_count(), descriptors, file, wal, leases)
             samples.append(sample)
             print(

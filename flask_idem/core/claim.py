@@ -7,7 +7,6 @@ on its way can't undo a later one.
 
 from __future__ import annotations
 
-import enum
 import itertools
 import math
 import os
@@ -18,49 +17,42 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ..stores.base import Entry, KeyBusyError, Store, StoreError, StoreFullError, ValueTooLargeError, Work, Write
 from ..stores.summary import TOKEN_BYTES, Proof
 from . import pages
 from .endings import Terms
-from .keeper import Chore, current_keeper
+from .keeper import Chore, current_keeper, keepers
 from .keyspace import Keyspace
 from .older import is_older_copy
-from .pointers import Pointer, Target, pack_pointer, unpack_pointer
+from .pointers import Pointer, Target, pointer_format, unpack_pointer
 from .record import FORMAT, Record, Step, data_of, encode, pack, side_value, unpack
 
 COOKIE_SECONDS = 60.0
-
-_MAX_RACES = 8
+_RACES = range(8)
 # After a longer run the connection may have been dropped, and a wait for the reply adds nothing to speak of.
 _QUICK_SECONDS = 0.25
 # A claim that timed out may still be on its way, and land after the write that takes it back.
 _STRAY_PAUSES = (0.5, 2.0, 8.0)
 
+_new_owner = partial(os.urandom, 12)
+
 Outcome = Literal["stored", "kept", "released", "lost"]
-
-
-class Verdict(enum.Enum):
-    RUN = enum.auto()
-    #: The claim is won, and the app's ``recover`` function is to say what the first attempt did.
-    RECOVER = enum.auto()
-    DONE = enum.auto()
-    IN_PROGRESS = enum.auto()
-    UNKNOWN = enum.auto()
-    #: The key was used for another request.
-    REUSED = enum.auto()
-    #: The request differs from the first in something that a retry must match.
-    UNPROVEN = enum.auto()
-    #: The same request was made under another name.
-    ELSEWHERE = enum.auto()
-    UNREADABLE = enum.auto()
-    #: For a claim that only looks: there is no record.
-    ABSENT = enum.auto()
-
-
-WINS = (Verdict.RUN, Verdict.RECOVER)
+Verdict = Literal[
+    "run",
+    "recover",  # The claim is won, and the app's recover function is to say what the first attempt did.
+    "done",
+    "in_progress",
+    "unknown",
+    "reused",  # The key was used for another request.
+    "unproven",  # The request differs from the first in something that a retry must match.
+    "elsewhere",  # The same request was made under another name.
+    "unreadable",
+    "absent",  # For a claim that only looks: there is no record.
+]
+WINS = ("run", "recover")
 
 
 class Answer(Struct):
@@ -86,57 +78,41 @@ class ClaimLostError(Exception):
     """Another request has taken the key over, or the store has lost it."""
 
 
-class Claim:
-    #: Another request's record that this claim has met, and its name.
-    found: Record | None = None
-    found_name = ""
-    #: The entry that this claim took over, and the state and the steps in it.
-    taken: Entry | None = None
-    taken_state = ""
-    history: list[Step] | None = None
-    #: The token that we believe is in the store.
-    token = b""
+class Claim(Struct, eq=False):
+    keyspace: Keyspace
+    #: The keyspace's store, or the run's transaction in it.
+    store: Store
+    name: str
+    record: Record
+    #: Whether this request fits any of the proofs in another's record.
+    matches: Callable[[tuple[Proof, ...]], bool]
+    pointers: list[Pointer]
+    terms: Terms
+    listener: Listener
+    work: Work
     #: If set, it takes over from this very value, and from nothing else.
     expected: bytes | None = None
     #: It says what the store has, and takes nothing.
-    only_looks = False
-    is_lost = False
-    has_ended = False
-    renew_at = math.inf
+    only_looks: bool = False
 
-    def __init__(
-        self,
-        keyspace: Keyspace,
-        name: str,
-        record: Record,
-        *,
-        matches: Callable[[tuple[Proof, ...]], bool],
-        pointers: list[Pointer],
-        terms: Terms,
-        listener: Listener,
-        work: Work,
-    ) -> None:
-        """``matches`` says whether this request fits any of the proofs in another's record."""
-        self.keyspace = keyspace
-        self.store = work.store_for(keyspace.store)
-        self.name = name
-        self.pointers = pointers
-        self.terms = terms
-        self.listener = listener
-        self.work = work
-        self._matches = matches
-        self._keeper = current_keeper()
-        self._owner = self._keeper.new_owner()
-        self._numbers = itertools.count()
-        self._saving = threading.Lock()
-        self._pages: dict[str, bytes] = {}
-        self._life = max(terms.ttl, terms.lease)
-        # Pointers and pages are written again once half of this has passed, so they outlive the record.
-        self._margin = max(2 * terms.lease, self._life / 24)
-        self.record = self._first_record = record
-        record.lapses_at = self._life - terms.lease
-        record.resumable = terms.resumable
-        record.ttl = terms.ttl
+    #: Another request's record that this claim has met, and its name.
+    found: Record | None = None
+    found_name: str = ""
+    #: The entry that this claim took over, and the state and the steps in it.
+    taken: Entry | None = None
+    taken_state: str = ""
+    history: list[Step] | None = None
+    #: The token that we believe is in the store.
+    token: bytes = b""
+    is_lost: bool = False
+    has_ended: bool = False
+    renew_at: float = math.inf
+    #: When its pointers and pages were last written. Until a renewal does that, it is when the claim was won.
+    _prolonged_at: float = 0.0
+    _owner: bytes = field(default_factory=_new_owner)
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+    _saving: threading.Lock = field(default_factory=threading.Lock)
+    _pages: dict[str, bytes] = {}
 
     # Winning
 
@@ -144,69 +120,82 @@ class Claim:
         """Win the key, or say what stands in the way. Raises ``StoreError``."""
         if self.only_looks:
             entry = self.read(self.name)
-            return (entry and self._meet(entry.value)) or Verdict.ABSENT
+            return (entry and self._meet(entry.value)) or "absent"
+        terms = self.terms
+        record = self.record
+        record.lapses_at = terms.life - terms.lease
+        record.resumable = terms.resumable
+        record.ttl = terms.ttl
+        keeper = keepers[os.getpid()]
         try:
-            for _ in range(_MAX_RACES):
+            for _ in _RACES:
                 if verdict := self._try_to_acquire():
-                    return verdict
+                    break
+            if verdict not in WINS:
+                self.record = record
+                return verdict or "in_progress"
+            if self.work.is_watched:
+                self.call("insert", self.work.begin)
         except KeyBusyError:
             self.work.abort()
             self._withdraw()
+            self.record = record
+            return "in_progress"
         except BaseException:
             self._take_back_later()
             raise
-        return Verdict.IN_PROGRESS
+        self.matches = bool  # A write that is repeated later must not keep the whole request in memory.
+        self._prolonged_at = time.monotonic()
+        self.renew_at = self._prolonged_at + terms.lease / 3
+        keeper.leases.add(self)
+        if self.renew_at < keeper.wake_at:
+            keeper.alarm.set()
+        return verdict
 
     def _try_to_acquire(self) -> Verdict | None:
         """``None`` means that the record changed under us."""
         value = self._stamp(self.record)
-        # Nearly always there is only the request's pointer, and it goes in with the record.
-        is_usual = len(self.pointers) == 1 and self.pointers[0].is_of_request
         existing = self.expected
         rival = None
         if existing is None:
-            existing, rival = self._insert(value, self.pointers[0] if is_usual else None)
+            existing, rival = self._insert(value)
+        verdict: Verdict | None = "run"
         if existing is None or existing == value:  # The client library may have sent it twice.
             self.token = value[:TOKEN_BYTES]
-            verdict: Verdict | None = Verdict.RUN
-        else:
-            verdict = self._meet(existing)
-            if verdict not in WINS:
-                return verdict
-        is_clear = is_usual and existing is None and rival is None
-        for pointer in () if is_clear else self.pointers:
-            if refusal := self._point(pointer, rival):
-                self._withdraw()
-                return refusal
-        self.call("insert", self.work.begin)
-        self._won_at = self._prolonged_at = time.monotonic()
-        self.renew_at = self._won_at + self.terms.lease / 3
-        self._matches = bool  # A write that is repeated later must not keep the whole request in memory.
-        self._keeper.hold(self)
+        elif (verdict := self._meet(existing)) not in WINS:
+            return verdict
+        if existing is not None or rival is not None:
+            for pointer in self.pointers:
+                if refusal := self._point(pointer, rival):
+                    self._withdraw()
+                    return refusal
         return verdict
 
-    def _insert(self, value: bytes, pointer: Pointer | None) -> tuple[bytes | None, bytes | None]:
-        """The record and its pointer in one round trip. Returns what stood in the way of each."""
-        store = self.store
-        write = Write(self.name, value, self._life)
+    def _insert(self, value: bytes) -> tuple[bytes | None, bytes | None]:
+        """The record and its pointer in one round trip. Returns what stood in the way of each.
+
+        For the pointer that is empty if it has yet to be looked at. So it is under ``previous=``, with several.
+        """
+        write = Write(self.name, value, self.terms.life)
         try:
-            if pointer is None:
-                found = self.call("insert", store.insert, *write), None
+            if len(self.pointers) != 1 or (pointer := self.pointers[0]).is_foreign:
+                existing = self.call("insert", self.store.insert, *write)
+                rival = b""
             elif pointer.only_looks:
-                found = self.call("insert", store.insert_and_read, write, pointer.name)
+                existing, rival = self.call("insert", self.store.insert_and_read, write, pointer.name)
             else:
-                pointer.value = pack_pointer(value[:TOKEN_BYTES], self.name, pointer.verifier)
-                second = Write(pointer.name, pointer.value, self._life + self._margin)
-                found = self.call("insert", store.insert_pair, write, second)
-                if found != (None, None):
+                pointer.value = pointer_format(pointer.verifier) % (value[:TOKEN_BYTES], self.name.encode())
+                second = Write(pointer.name, pointer.value, self.terms.side_life)
+                existing, rival = self.call("insert", self.store.insert_pair, write, second)
+                if existing is not None or rival is not None:
                     pointer.value = b""
         except StoreFullError:  # A full store can still say what it has.
             if (entry := self.read(self.name)) is None or entry.value == value:
                 raise
             return entry.value, None
-        if self.keyspace.outages.open and found[0] is None:
+        if existing is None and self.keyspace.outages.open:
             self.keyspace.outages.recovered()
-        return found
+        return existing, rival
 
     def _meet(self, existing: bytes) -> Verdict | None:
         """What another request's value under our name means. If it is safe to run, take the name over."""
@@ -215,24 +204,24 @@ class Claim:
         if found is None:
             return self._meet_pointer(existing)
         if found.fingerprint != self.record.fingerprint:
-            return Verdict.REUSED
+            return "reused"
         if found.state == "done":
-            return Verdict.DONE if self._matches(found.proofs) else Verdict.UNPROVEN
+            return "done" if self.matches(found.proofs) else "unproven"
         entry = self.read(self.name)  # Only the store's clock says whether the lease holds.
         if entry is None or entry.value != existing:
             return None
         if found.is_leased(entry.time_left):
-            return Verdict.IN_PROGRESS
-        if not self._matches(found.proofs):
-            return Verdict.UNPROVEN
-        return Verdict.UNKNOWN if self.only_looks else self._take_over(found, entry)
+            return "in_progress"
+        if not self.matches(found.proofs):
+            return "unproven"
+        return "unknown" if self.only_looks else self._take_over(found, entry)
 
     def _take_over(self, found: Record, entry: Entry) -> Verdict | None:
         terms = self.terms
         is_safe = terms.rerun or (terms.resumable and found.is_resumable)
         may_run = found.state == "released" or (is_safe and found.state == "running")
         if not (may_run or terms.recover) or (history := pages.history(found, self.read_side_value)) is None:
-            return Verdict.UNKNOWN
+            return "unknown"
         successor = replace(
             found,
             attempt=found.attempt + 1,
@@ -248,13 +237,13 @@ class Claim:
             ttl=terms.ttl,
         )
         self.taken = entry
-        if not self._write(self._stamp(successor), self._life, over=entry.value[:TOKEN_BYTES]):
+        if not self._write(self._stamp(successor), self.terms.life, over=entry.value[:TOKEN_BYTES]):
             self.taken = None
             return None
         self.record = successor
         self.taken_state = found.state
         self.history = history
-        return Verdict.RUN if may_run else Verdict.RECOVER
+        return "run" if may_run else "recover"
 
     def _withdraw(self) -> None:
         """Give back a name that was won, before anything has run. It may be acquired again."""
@@ -265,7 +254,6 @@ class Claim:
                 self._take_back_later()
                 raise
             self.work.commit()
-            self.record = self._first_record
             self.token = b""
             self.taken_state = ""
             self.taken = self.history = None
@@ -273,7 +261,11 @@ class Claim:
     def _take_back_later(self) -> None:
         self.work.abort()
         pauses = iter(_STRAY_PAUSES)
-        self._keeper.tidy(Chore(lambda: None if self._undo() else next(pauses, None), time.monotonic() + self._life))
+        current_keeper().tidying.add(self._chore(lambda: None if self._undo() else next(pauses, None)))
+
+    def _chore(self, run: Callable[[], float | None], *details: Any) -> Chore:
+        """Once the key would have expired, no write is of use any more."""
+        return Chore(run, time.monotonic() + self.terms.life, *details)
 
     def _undo(self) -> bool:
         """Leave the name as it was found. True if our record was there."""
@@ -299,7 +291,7 @@ class Claim:
     def _meet_pointer(self, existing: bytes) -> Verdict | None:
         """Our name points to another run's record, as after a sign-up that logged us in."""
         if (target := unpack_pointer(existing)) is None:
-            return Verdict.UNREADABLE
+            return "unreadable"
         if verdict := self._follow(target, Pointer(self.keyspace.store, self.name)):
             return verdict
         self.call("delete", self.keyspace.store.delete, self.name, existing[:TOKEN_BYTES])
@@ -308,36 +300,36 @@ class Claim:
     def _follow(self, target: Target, pointer: Pointer) -> Verdict | None:
         """What the record behind another's pointer means for our request. ``None`` if it has gone."""
         if target.is_foreign and not pointer.is_foreign:
-            return Verdict.IN_PROGRESS  # The next try may reach a worker that has both settings.
+            return "in_progress"  # The next try may reach a worker that has both settings.
         entry = self.read(target.name, self.store if target.is_foreign else pointer.store)
         if entry is None or unpack_pointer(entry.value):
             return None
         if (record := unpack(entry.value)) is None:
-            return Verdict.ELSEWHERE
+            return "elsewhere"
         self.found = record
         self.found_name = target.name
         if record.fingerprint != self.record.fingerprint:
-            return Verdict.REUSED
+            return "reused"
         if record.is_leased(entry.time_left):
-            return Verdict.IN_PROGRESS
+            return "in_progress"
         proofs = (record.later_proofs or {}).get(self.name, ())
-        return Verdict.DONE if record.state == "done" and self._matches(proofs) else Verdict.ELSEWHERE
+        return "done" if record.state == "done" and self.matches(proofs) else "elsewhere"
 
     def _point(self, pointer: Pointer, existing: bytes | None, *, insists: bool = False) -> Verdict | None:
         """Make the pointer lead to our record, or say why this request must not run. ``existing`` saves a read."""
         # A pointer that is new after the view can't join the view's transaction any more.
         store = pointer.store if insists and not pointer.value else self._store_of(pointer)
         own = Target(self.name, pointer.verifier, is_foreign=pointer.is_foreign)
-        ttl = self._life + self._margin
-        for _ in range(_MAX_RACES):
+        ttl = self.terms.side_life
+        for _ in _RACES:
             if not existing and (entry := self.read(pointer.name, store)):
                 existing = entry.value
             successor = self._in_place_of(existing, own, pointer, insists) if existing else own
-            if isinstance(successor, Verdict):
+            if isinstance(successor, str):
                 return successor
             if pointer.only_looks:
                 return None
-            value = pack_pointer(os.urandom(TOKEN_BYTES), *successor)
+            value = pointer_format(*successor[1:]) % (os.urandom(TOKEN_BYTES), self.name.encode())
             if existing:
                 is_written = self.call("replace", store.replace, pointer.name, existing[:TOKEN_BYTES], value, ttl)
             else:
@@ -351,7 +343,7 @@ class Claim:
     def _in_place_of(self, existing: bytes, own: Target, pointer: Pointer, insists: bool) -> Target | Verdict:
         """What to write over the value that is in a pointer's way, or the reason to leave it."""
         if (other := unpack_pointer(existing)) is None:
-            return own if is_older_copy(existing, self.record) else Verdict.ELSEWHERE
+            return own if is_older_copy(existing, self.record) else "elsewhere"
         if (other.name, other.is_foreign) == (own.name, own.is_foreign):
             # An earlier attempt left it. Rewrite it all the same: another request may have seen our record missing,
             # and our new token makes its takeover of the pointer fail.
@@ -360,11 +352,9 @@ class Claim:
             return own._replace(is_shared=True)
         verdict = self._follow(other, pointer)
         # A request's pointer to a record of another request is left over from a reused key.
-        if verdict and not (verdict is Verdict.REUSED and pointer.is_of_request):
+        if verdict and not (verdict == "reused" and pointer.is_of_request):
             return verdict
-        if other.is_shared:
-            return Verdict.ELSEWHERE
-        return own._replace(is_shared=other.is_shared)
+        return "elsewhere" if other.is_shared else own
 
     def _store_of(self, pointer: Pointer) -> Store:
         """Beside the record, a pointer is part of the record's transaction, if there is one."""
@@ -385,7 +375,7 @@ class Claim:
         try:
             write()
         except StoreError:
-            self._keeper.finish(Chore(write, time.monotonic() + self._life))
+            current_keeper().endings.add(self._chore(write))
 
     # Running
 
@@ -395,11 +385,11 @@ class Claim:
         try:
             with self._saving:
                 value = self._stamp(self.record)
-                if not self.has_ended and not self._write(value, self._life) and not self.has_ended:
+                if not self.has_ended and not self._write(value, self.terms.life) and not self.has_ended:
                     self.lose()
                     # A store that has forgotten the claim must not let a duplicate run.
-                    self.call("insert", self.store.insert, self.name, value, self._life)
-            if now > self._prolonged_at + self._margin / 2:
+                    self.call("insert", self.store.insert, self.name, value, self.terms.life)
+            if now > self._prolonged_at + (self.terms.side_life - self.terms.life) / 2:
                 self._prolong_side_values()
                 self._prolonged_at = now
         except StoreError:
@@ -409,12 +399,12 @@ class Claim:
         values = [(self.store, name, value) for name, value in list(self._pages.items())]
         values += [(self._store_of(each), each.name, each.value) for each in self.pointers if each.value]
         for store, name, value in values:
-            self.call("replace", store.replace, name, value[:TOKEN_BYTES], value, self._life + self._margin)
+            self.call("replace", store.replace, name, value[:TOKEN_BYTES], value, self.terms.side_life)
 
     def save(self) -> None:
         """Have the record in the store, as it is now. Raises ``ClaimLostError`` or ``StoreError``."""
         with self._saving:
-            if self.is_lost or self.has_ended or not self._write(self._stamp(self._paged()), self._life):
+            if self.is_lost or self.has_ended or not self._write(self._stamp(self._paged()), self.terms.life):
                 raise self.lose()
 
     @contextmanager
@@ -425,9 +415,9 @@ class Claim:
         """
         with self._saving:
             record = pages.with_step(self.record, step)
-            owner = self._keeper.new_owner()
+            owner = _new_owner()
             value = owner + self._stamp(record)[len(owner) :]
-            yield self.name, self.token, value, self._life
+            yield self.name, self.token, value, self.terms.life
             self._owner = owner
             self.token = value[:TOKEN_BYTES]
             self.record = record
@@ -439,7 +429,7 @@ class Claim:
 
     def _put_page(self, data: bytes) -> str:
         value = side_value(data)
-        name = self._put_side_value(value, self._life + self._margin)
+        name = self._put_side_value(value, self.terms.side_life)
         self._pages[name] = value
         return name
 
@@ -457,10 +447,18 @@ class Claim:
 
     def complete(self, answer: Answer) -> None:
         """End with an answer for retries, and start the ``ttl`` again."""
-        self.stop()
-        record = replace(self.record, state="done", status=answer.status, lapses_at=math.inf, failure=None)
-        record.correctable = answer.correctable
-        record.response = answer.response
+        keeper = keepers[os.getpid()]
+        self.has_ended = True
+        keeper.leases.discard(self)
+        record = replace(
+            self.record,
+            state="done",
+            status=answer.status,
+            lapses_at=math.inf,
+            response=answer.response,
+            failure=None,
+            correctable=answer.correctable,
+        )
         if record.steps:
             record.steps = tuple(replace(step, result=None) for step in record.steps)
         if answer.response and self.keyspace.cipher:
@@ -487,11 +485,11 @@ class Claim:
                 self._write_later(write, len(value))
                 self.listener.store_failed("replace", StoreError("The store did not confirm the response."))
 
-        is_quick = time.monotonic() < self._won_at + _QUICK_SECONDS
+        is_quick = time.monotonic() < self._prolonged_at + _QUICK_SECONDS
         if is_quick and self.store.defers and self.terms.defers and not self.is_lost:
             try:
                 if self.call("replace", self.store.replace_soon, self.name, self.token, value, ttl, confirm):
-                    return self._keeper.expect(self.store)
+                    return keeper.unread.add(self.store)
             except StoreError:
                 pass  # It has been reported, and the ordinary write tries again.
             except BaseException:  # Such as a gevent timeout. The response may not have reached the store.
@@ -522,7 +520,7 @@ class Claim:
     def stop(self) -> None:
         """Write no more, and let the lease run out."""
         self.has_ended = True
-        self._keeper.drop(self)
+        current_keeper().leases.discard(self)
 
     def _put(self, value: bytes, ttl: float) -> bool:
         # Where the write is refused, either there is a successor, or the store has lost the claim and can relearn it.
@@ -545,7 +543,7 @@ class Claim:
 
     def _write_later(self, write: Callable[[], Outcome], size: int) -> None:
         give_up = partial(self._report, "lost")
-        if not self._keeper.finish(Chore(lambda: self._report(write()), time.monotonic() + self._life, size, give_up)):
+        if not current_keeper().endings.add(self._chore(lambda: self._report(write()), size, give_up)):
             give_up()
 
     # The store
@@ -581,7 +579,7 @@ class Claim:
 
     def _fenced(self, token: bytes, operation: str, *args: object, landed: bytes = b"") -> bool:
         # One of our writes may have landed though its reply was lost, or the client library may have sent it twice.
-        for _ in range(_MAX_RACES):
+        for _ in _RACES:
             if token and self.call(operation, getattr(self.store, operation), self.name, token, *args):
                 return True
             entry = self.read(self.name)

@@ -16,7 +16,8 @@ nothing, its writes were rolled back, it refused the request, or an option says 
 from __future__ import annotations
 
 import enum
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 
 class Ending(enum.IntEnum):
@@ -64,7 +65,8 @@ _TABLE: tuple[tuple[Fate | str, ...], ...] = (
 # fmt: on
 
 
-class Terms(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Terms:
     """The options that the core goes by."""
 
     ttl: float
@@ -87,10 +89,19 @@ class Terms(NamedTuple):
     #: The last write may be sent without waiting for its reply. A task's process may exit before that comes.
     defers: bool = True
 
+    @cached_property
+    def life(self) -> float:
+        """How long each write of a running claim lasts."""
+        return max(self.ttl, self.lease)
 
-def fate_of(
-    ending: Ending, effect: Effect, terms: Terms, *, in_doubt: bool = False, stopped_short: bool = False
-) -> Fate:
+    @cached_property
+    def side_life(self) -> float:
+        """The same for its pointers and pages, which must outlive the record."""
+        return self.life + max(2 * self.lease, self.life / 24)
+
+
+@lru_cache(1024)
+def fate_of(ending: Ending, effect: Effect, terms: Terms, in_doubt: bool = False, stopped_short: bool = False) -> Fate:
     """The table's cell, with three corrections.
 
     :param in_doubt: This run took over from a killed one, or caught a step's exception and went on.

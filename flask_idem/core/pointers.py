@@ -10,6 +10,7 @@ A pointer has no state and no ending. It counts only while its record stands.
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -62,10 +63,12 @@ class Pointer(Struct):
     value: bytes = b""
 
 
-def pack_pointer(token: bytes, name: str, verifier: str, is_shared: bool = False, is_foreign: bool = False) -> bytes:
+@cache
+def pointer_format(verifier: str, is_shared: bool = False, is_foreign: bool = False) -> bytes:
+    """Apply ``%`` to it with a token and a record's name."""
     marks = _POINTER | _SHARED * is_shared | _FOREIGN * is_foreign | VERIFIERS.index(verifier)
     suffix = _ANY_USER if verifier in _USERS else ""
-    return b"%b%c%b" % (token, marks, (name + suffix).encode())
+    return b"%%b%c%%b" % marks + suffix.encode()
 
 
 def unpack_pointer(value: bytes) -> Target | None:

@@ -32,7 +32,7 @@ def _with_those_of(other: Claim, own: list[Pointer]) -> list[Pointer]:
 
 def acquire_either(new: Claim, old: Claim) -> tuple[Verdict, Claim]:
     verdict = new.acquire()
-    if verdict in WINS or verdict is Verdict.DONE:
+    if verdict in WINS or verdict == "done":
         return verdict, new
     entry = old.read(old.name)
     if entry is None:

@@ -9,12 +9,13 @@ from typing import Any, NoReturn
 from weakref import WeakSet
 
 import msgspec
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ..stores.base import StoreError
 from . import pages
-from .claim import Answer, Claim, Verdict
-from .endings import Effect, Ending, Fate, fate_of
+from .claim import Answer, Claim
+from .endings import GIVE_BACK, HOLD, STORE, Effect, Ending, Fate, fate_of
 from .record import Step, encode
 from .results import UNFIT
 
@@ -37,12 +38,12 @@ class Halt(BaseException):
         self.detail = detail
 
 
-class Releasable:
+class Releasable(Struct, kw_only=True, eq=False, weakref=True):
     """A run or a step, which may say that it did nothing. A retrying decorator may call its function more than once."""
 
-    is_released = False
-    _may_release = True
-    _was_called = False
+    is_released: bool = False
+    _may_release: bool = True
+    _was_called: bool = False
 
     def begin_call(self) -> None:
         if self._was_called:
@@ -56,19 +57,24 @@ class Releasable:
 
 
 class Run(Releasable):
-    is_kept = False
-    has_ended = False
+    claim: Claim
+    #: The app's ``recover`` function is to say what an earlier attempt did.
+    is_recovering: bool = False
+    #: An operator, or ``recover``, has said that the steps which did not finish may run.
+    is_cleared: bool = False
+    is_kept: bool = False
+    has_ended: bool = False
     halt: Halt | None = None
 
     #: How many steps this attempt has come to, and the size of their results.
-    position = 0
-    result_bytes = 0
+    position: int = 0
+    result_bytes: int = 0
     #: The index of the last step that an earlier attempt took.
-    last_recorded = -1
+    last_recorded: int = -1
     #: A step finished, in this attempt or in one whose result this attempt has used.
-    has_stepped = False
+    has_stepped: bool = False
     #: How many of this attempt's steps began, did not finish, and must not run twice.
-    cut_off = 0
+    cut_off: int = 0
     #: The call of the step before, if that raised and may be tried again.
     failed_call: tuple[object, ...] | None = None
     #: The step before, with its result, if it returned and said that it did nothing.
@@ -76,31 +82,31 @@ class Run(Releasable):
     #: The outermost step that is running, for a thread that it has started.
     open_step: Any = None
     #: A step's transaction is open. A write to the claim from outside it would block, or keep it from committing.
-    in_transaction = False
+    in_transaction: bool = False
+    steps: dict[int, Step] = {}
+    #: What each of this attempt's steps first raised.
+    raised: dict[int, type] = {}
+    #: The hashes of the names that finished steps gave to ``derive_key``.
+    derived: set[bytes] = set()
+    turn: threading.Lock = field(default_factory=threading.Lock)
 
-    def __init__(self, claim: Claim, verdict: Verdict) -> None:
-        self.claim = claim
-        self.terms = claim.terms
-        self.work = claim.work
-        self.root = claim.record.root or claim.name
-        self.is_recovering = verdict is Verdict.RECOVER
-        #: An operator, or ``recover``, has said that the steps which did not finish may run.
+    def __post_init__(self) -> None:
+        claim = self.claim
         self.is_cleared = claim.taken_state == "released"
-        self.steps: dict[int, Step] = {}
-        #: What each of this attempt's steps first raised.
-        self.raised: dict[int, type] = {}
-        #: The hashes of the names that finished steps gave to ``derive_key``.
-        self.derived: set[bytes] = set()
-        self.turn = threading.Lock()
         if claim.history:
             self.steps = {step.index: step for step in claim.history}
             self.last_recorded = max(self.steps)
             # The steps are paged afresh, so that the pages live as long as this attempt's record.
             claim.record = replace(claim.record, steps=tuple(claim.history), page=None)
-        if self.terms.resumable:
+        if claim.terms.resumable:
             RESUMABLE.add(self)
         if not claim.keyspace.store.expires_records:
             claim.keyspace.sweeper.nudge()
+
+    @property
+    def root(self) -> str:
+        """The name that derived keys come from."""
+        return self.claim.record.root or self.claim.name
 
     def call_again(self) -> None:
         """A second call would take the first one's steps again, in new places. So it is left to the client's retry."""
@@ -109,7 +115,7 @@ class Run(Releasable):
         if self.is_kept or self.cut_off:
             self.stop_for_good(_CALLED_AGAIN)
         if self.position:
-            self.stop("in_progress" if self.terms.resumable else "outcome_unknown", _CALLED_AGAIN)
+            self.stop("in_progress" if self.claim.terms.resumable else "outcome_unknown", _CALLED_AGAIN)
         super().call_again()
 
     def stop(self, reason: str, detail: str | None = None) -> NoReturn:
@@ -168,51 +174,51 @@ class Run(Releasable):
         bars_rerun = holds or self.is_kept or self.cut_off or self.is_recovering
         self.claim.record.state = "unknown" if bars_rerun else "running"
 
-    def end(self, ending: Ending, answer: Answer | None, error: BaseException | None = None) -> Fate | None:
+    def end(self, ending: Ending, answer: Answer, error: BaseException | None = None) -> Fate | None:
         """Raises ``StoreError`` if the run's transaction did not commit."""
         if self.has_ended:
             return None
         self.has_ended = True
-        if self.terms.resumable:
+        claim = self.claim
+        if claim.terms.resumable:
             RESUMABLE.discard(self)
         if self.halt is not None:
             ending = max(ending, Ending.FAILED)
             error = self.halt
-        # A step's own abort() ends the run with that same exception, and hides nothing.
-        hides_a_failure = self.raised and any(
-            self.is_started(index) and kind is not type(error) for index, kind in self.raised.items()
-        )
-        in_doubt = self.claim.taken_state == "running" or bool(hides_a_failure)
+
+        # The column of the table: the strongest thing that is known of the run's effect.
+        effect = Effect.UNDONE if ending >= Ending.FAILED and claim.work.undo() else Effect.UNSEEN
+        if self.is_kept or self.cut_off:
+            effect = Effect.KEPT
+        elif self.has_stepped or claim.work.commits:
+            effect = Effect.WORKED
+        elif self.is_released:
+            effect = Effect.RELEASED
+
+        in_doubt = claim.taken_state == "running"
+        for index, kind in self.raised.items():
+            # A step's own abort() ends the run with that same exception, and hides nothing.
+            in_doubt |= self.is_started(index) and kind is not type(error)
         stopped_short = self.last_recorded >= self.position and not (self.is_recovering or self.is_cleared)
         if stopped_short and ending < Ending.FAILED:
-            logger.warning(_STOPPED_SHORT, str(self.claim.listener), self.steps[self.last_recorded].name)
-        fate = fate_of(ending, self._effect(ending), self.terms, in_doubt=in_doubt, stopped_short=stopped_short)
-        if fate is Fate.STORE:
-            assert answer is not None
-            self.claim.complete(answer)
-        elif fate is Fate.GIVE_BACK:
-            self.claim.give_back()
-        else:
-            self._set_state(holds=fate is Fate.HOLD)
-            self.claim.record.failure = None if error is None else type(error).__name__
-            self.claim.record.status = answer.status if answer and ending is Ending.DECLINED else None
-            self.claim.leave_open()
-        return fate
+            logger.warning(_STOPPED_SHORT, str(claim.listener), self.steps[self.last_recorded].name)
 
-    def _effect(self, ending: Ending) -> Effect:
-        is_undone = ending >= Ending.FAILED and self.work.undo()
-        if self.is_kept or self.cut_off:
-            return Effect.KEPT
-        if self.has_stepped or self.work.commits:
-            return Effect.WORKED
-        if self.is_released:
-            return Effect.RELEASED
-        return Effect.UNDONE if is_undone else Effect.UNSEEN
+        fate = fate_of(ending, effect, claim.terms, in_doubt, stopped_short)
+        if fate is STORE:
+            claim.complete(answer)
+        elif fate is GIVE_BACK:
+            claim.give_back()
+        else:
+            self._set_state(holds=fate is HOLD)
+            claim.record.failure = None if error is None else type(error).__name__
+            claim.record.status = answer.status if ending is Ending.DECLINED else None
+            claim.leave_open()
+        return fate
 
     def commit_early(self) -> None:
         """A stream starts to leave before the run is over. Raises ``StoreError``."""
         try:
-            self.claim.call("replace", self.work.commit)
+            self.claim.call("replace", self.claim.work.commit)
         except StoreError:
             self.claim.lose()
             self.abandon()
@@ -221,7 +227,7 @@ class Run(Releasable):
     def give_up_recovery(self) -> None:
         """Leave the key as it was found, but for the steps that ``recover`` took."""
         self.abandon()
-        self.work.undo()
+        self.claim.work.undo()
         with suppress(StoreError):
             if self.position:
                 self.claim.leave_open()

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+from msgspec import field
 from msgspec.structs import replace
 
 from ..stores.base import StoreError
@@ -46,23 +47,22 @@ class Spec(NamedTuple):
 class StepCall(Releasable):
     """One call of a step, while it runs."""
 
+    run: Run
+    spec: Spec
+    started: Step
+    #: The run was kept before this call, so a ``release()`` in it leaves that as it is.
+    was_kept: bool
+    outer: StepCall | None = None
     #: Version 0.2.0 began this call, and that version had no keys without a name.
-    began_with_named_keys = False
-
-    def __init__(self, run: Run, spec: Spec, started: Step, outer: StepCall | None = None) -> None:
-        self.run = run
-        self.spec = spec
-        self.started = started
-        self.outer = outer
-        #: Hashes of the names that this call has given to ``derive_key``, and those that its finished inner steps have.
-        self.derived: set[bytes] = set()
-        self.derived_inside: set[bytes] = set()
-        self._was_kept = run.is_kept
+    began_with_named_keys: bool = False
+    #: Hashes of the names that this call has given to ``derive_key``, and those that its finished inner steps have.
+    derived: set[bytes] = field(default_factory=set)
+    derived_inside: set[bytes] = field(default_factory=set)
 
     def release(self) -> None:
         if self._may_release:
             self.is_released = True
-            self.run.is_kept = self._was_kept
+            self.run.is_kept = self.was_kept
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -115,7 +115,7 @@ class StepCall(Releasable):
                 f"The step {self.spec.name!r} did not start: a plain decorator hides that it is async."
                 " Put @step directly above the async def."
             )
-        data, value = self.spec.codec.round_trip(value, run.terms.max_result_bytes - run.result_bytes)
+        data, value = self.spec.codec.round_trip(value, run.claim.terms.max_result_bytes - run.result_bytes)
         run.result_bytes += len(data)
         finished = replace(
             self.started,
@@ -159,7 +159,7 @@ def take_step(run: Run | None, spec: Spec, call: partial[Any]) -> Flow:
     if run is None:
         return (yield call)
     if outer := step_of(run):  # A step inside another has no checkpoint.
-        inner = StepCall(run, spec, outer.started, outer)
+        inner = StepCall(run, spec, outer.started, run.is_kept, outer)
         with inner.entered():
             result = yield call
         outer.derived_inside |= inner.derived | inner.derived_inside
@@ -186,7 +186,7 @@ def _take_turn(run: Run, spec: Spec, call: partial[Any]) -> Flow:
     started = Step(
         index, spec.name, "started", None, False, hash_in(run.root, spec.function), hash_in(run.root, spec.spell(call))
     )
-    step = run.open_step = StepCall(run, spec, started)
+    step = run.open_step = StepCall(run, spec, started, run.is_kept)
     run.position = index + 1
     run.failed_call = None
     if run.idle_step is not None:  # The run goes on from that step's result, so a later attempt must get it too.
@@ -220,7 +220,7 @@ def _check_may_start(run: Run, spec: Spec) -> None:
     spec.codec.classes  # noqa: B018
     if run.has_ended:
         problem = "its claim has ended. Call it before the view or the function returns"
-    elif not run.terms.allows_steps:
+    elif not run.claim.terms.allows_steps:
         problem = "transaction=True would roll its checkpoint back. Use resumable=True, and @step(transaction=True)"
     elif run.position >= MAX_STEPS:
         problem = f"a run may have up to {MAX_STEPS:,} steps. Do several things in each"
@@ -267,7 +267,7 @@ def _on_its_own(step: StepCall, call: Callable[[], Any]) -> Flow:
     if at_most_once and run.is_started(started.index) and run.is_recovering and not run.is_cleared:
         run.stop_for_good(f"The step {started.name!r} was cut off, and only RUN_AGAIN lets it run again.")
     yield partial(begin_step, run, started, at_most_once)
-    commits = run.work.commits
+    commits = run.claim.work.commits
     has_returned = False
     try:
         with step.entered():
@@ -278,10 +278,10 @@ def _on_its_own(step: StepCall, call: Callable[[], Any]) -> Flow:
         if has_returned and isinstance(error, ResultError):  # It has run, and no later attempt can get past it.
             run.cut_off += 1
             yield partial(end_step, run, replace(started, state="finished"), at_most_once)
-        elif step.is_released and run.work.commits == commits:
+        elif step.is_released and run.claim.work.commits == commits:
             yield partial(end_step, run, replace(started, state="undone"), at_most_once)
         raise
-    if step.is_released and run.work.commits == commits:
+    if step.is_released and run.claim.work.commits == commits:
         run.idle_step = finished
         finished = replace(started, state="undone")
     yield partial(end_step, run, finished, at_most_once)
@@ -294,15 +294,15 @@ def _in_transaction(step: StepCall, call: Callable[[], Any]) -> Flow:
     commits = None
     try:
         # These calls are not yielded, since the session belongs to the thread on which the step runs.
-        with step.entered(), run.work.transaction(run.claim.store) as (flush, commit):
-            commits = run.work.commits
+        with step.entered(), run.claim.work.transaction(run.claim.store) as (flush, commit):
+            commits = run.claim.work.commits
             run.in_transaction = True
             finished, value = step.finish((yield call))
             _check_not_passed_over(run, finished)
             flush()
             commit_step(run, finished, commit)
     except Exception:
-        if commits in (None, run.work.commits):
+        if commits in (None, run.claim.work.commits):
             run.log(replace(step.started, state="undone"))
         else:  # It has committed on another connection, which no rollback takes back.
             run.cut_off += not step.spec.repeatable

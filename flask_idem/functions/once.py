@@ -16,7 +16,8 @@ from weakref import WeakSet
 
 from flask import Flask, current_app, has_app_context, has_request_context
 
-from ..core.claim import WINS, Answer, Claim, Verdict
+from ..admission import Reporter, refuse, refuse_for, win
+from ..core.claim import WINS, Answer, Claim
 from ..core.endings import Ending
 from ..core.flows import Flow, then_commit
 from ..core.keeper import current_keeper
@@ -28,8 +29,7 @@ from ..current import RUN_AGAIN, current_request, current_run, refusal_in, runni
 from ..errors import ConfigurationError, IdempotencyError
 from ..layers import around_innermost
 from ..options import OPTIONS, parse_options
-from ..plans import UNSET_STORE, Naming, Plan, refuse, refuse_for
-from ..reporter import Reporter
+from ..plans import UNSET_STORE, Naming, Plan
 from ..stores.base import StoreError, Work
 from ..stores.work import watch_work
 from ..web.request.addresses import is_local
@@ -186,10 +186,10 @@ class Call:
         reporter = self.reporter
         if reporter.id is None:
             self._begin()
-        if (outcome := self.plan.win(self.make_claim, 0, reporter)) is None:
+        if (outcome := win(self.plan, self.make_claim, 0, reporter)) is None:
             return RUNS
         verdict, claim = outcome
-        if verdict is Verdict.DONE:
+        if verdict == "done":
             try:
                 result = once.codec.decode(claim.response() or b"")
             except UNFIT:
@@ -197,12 +197,12 @@ class Call:
                 raise refuse(reporter, "response_unavailable", detail) from None
             reporter.duplicate("replayed")
             return result
-        if verdict is Verdict.IN_PROGRESS and may_wait:
+        if verdict == "in_progress" and may_wait:
             return _BUSY
         if verdict not in WINS:
             reused = f"{once.name!r} was called with other arguments under this key."
-            raise refuse_for(verdict, claim, reporter, reused if verdict is Verdict.REUSED else None)
-        self.run = Run(claim, verdict)
+            raise refuse_for(verdict, claim, reporter, reused if verdict == "reused" else None)
+        self.run = Run(claim, verdict == "recover")
         reporter.claimed(claim.record.attempt)
         self._is_untouched = True
         return RUNS
@@ -230,6 +230,7 @@ class Call:
         record = Record(shown, METHOD, self.once.name, fingerprint, ({},), time.time())
         return Claim(
             naming.keyspace,
+            self.work.store_for(naming.keyspace.store),
             self.name_in(naming),
             record,
             matches=bool,
@@ -283,7 +284,7 @@ class Call:
                 f"The function {self.once.name!r} returned a {type(result).__name__}, so its work has not been done."
                 " Put @idem.once directly above an async def, and not on a generator."
             )
-        run.work.leave()
+        run.claim.work.leave()
         try:
             data, as_stored = self.once.codec.round_trip(result, sys.maxsize)
         except ResultError:
@@ -292,15 +293,15 @@ class Call:
             if is_enforced:
                 raise
             return result
-        _complete(run, data if len(data) <= run.terms.max_result_bytes else None)
+        _complete(run, data if len(data) <= run.claim.terms.max_result_bytes else None)
         return as_stored if is_enforced else result
 
     def _fail(self, run: Run, error: BaseException) -> None:
         if self._is_untouched:  # Its task was cancelled while the key was being won.
             run.release()
-        run.work.leave()
+        run.claim.work.leave()
         with suppress(StoreError):
-            run.end(Ending.FAILED if isinstance(error, Exception) else Ending.INTERRUPTED, None, error)
+            run.end(Ending.FAILED if isinstance(error, Exception) else Ending.INTERRUPTED, Answer(None, None), error)
 
 
 def _complete(run: Run, data: bytes | None) -> None:

@@ -20,7 +20,7 @@ from ..core.results import UNFIT, Codec
 from ..errors import KeyStateError
 from ..options import Policy
 from ..stores.base import Store
-from ..web.responses import head_of, serialise
+from ..web.responses import serialise
 from ..web.runtime import Runtime
 from .keys import CHANGED, KeyRecord, StepRecord, Stored
 from .once import METHOD, functions_of
@@ -154,7 +154,7 @@ class Operations:
         with self._app.test_request_context(), closing(self._app.make_response(result)) as response:
             response.direct_passthrough = False
             body = response.get_data()
-        if (data := serialise(head_of(response), body)) is None:
+        if (data := serialise(response.status, list(response.headers), body)) is None:
             raise ValueError("The response's headers are too large to store.")
         return response.status_code, data
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,13 +12,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..core.claim import Claim, Verdict
+from ..admission import Reporter
+from ..core.claim import Claim
 from ..core.outages import summarise
 from ..core.pointers import unpack_pointer
 from ..core.results import UNFIT
 from ..core.run import Run
 from ..errors import KeyStateError
-from ..reporter import Reporter
 from ..stores.summary import TOKEN_BYTES
 from ..web.runtime import Runtime
 from .keys import KeyRecord, Stored
@@ -46,10 +47,11 @@ class _Resumption(WorkflowCall):
         assert found.record is not None
         self.reporter.key = found.record.key
         self.reporter.id = found.name
-        terms = self.plan.terms._replace(recover=False, ttl=found.record.ttl or self.plan.terms.ttl)
+        terms = dataclasses.replace(self.plan.terms, recover=False, ttl=found.record.ttl or self.plan.terms.ttl)
         record = replace(found.record)
         claim = Claim(
             found.keyspace,
+            found.keyspace.store,
             found.name,
             record,
             matches=bool,
@@ -60,9 +62,9 @@ class _Resumption(WorkflowCall):
         )
         list_as_open(claim)
         claim.expected = found.entry.value
-        if claim.acquire() is not Verdict.RUN:
+        if claim.acquire() != "run":
             raise _TakenError
-        self.run = Run(claim, Verdict.RUN)
+        self.run = Run(claim)
         # A run that has taken a step never gives its key back. Giving it back would forget this attempt, and the
         # workflow would never reach max_attempts.
         self.run.has_stepped = True

@@ -86,8 +86,8 @@ class Workflow(Once):
     def _start(self, call: partial[Any], step_key: str | None, owner: Run | None = None) -> Flow:
         runtime, plan = self.prepare()
         if owner is not None:  # The owner's late retry must still find the result.
-            ttl = max(plan.terms.ttl, owner.terms.ttl + owner.terms.lease)
-            plan = replace(plan, terms=plan.terms._replace(ttl=ttl))
+            ttl = max(plan.terms.ttl, owner.claim.terms.ttl + owner.claim.terms.lease)
+            plan = replace(plan, terms=replace(plan.terms, ttl=ttl))
         return (yield self.without_request(runtime, plan, partial(AppCall, step_key=step_key, owner=owner), call))
 
     def without_request(

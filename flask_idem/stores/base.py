@@ -143,6 +143,7 @@ class Store(ABC):
 class Work:
     """What one run does to the app's own databases. This plain one, for an app without SQLAlchemy, sees nothing."""
 
+    is_watched = False
     #: How many of the run's writes are committed, or will be with its claim.
     commits = 0
 

@@ -65,13 +65,13 @@ class Pool(Generic[L]):
             pass
         else:
             try:
-                return self.use(line, operation, *args)
+                return self.use(line, operation, args)
             except Exception as error:
                 if is_a(error, "TimeoutError") or not self._is_gone(error):
                     raise
-        return self.use(self._connect(**connect_options), operation, *args)
+        return self.use(self._connect(**connect_options), operation, args)
 
-    def use(self, line: L, operation: Callable[..., Any], *args: object) -> Any:
+    def use(self, line: L, operation: Callable[..., Any], args: tuple[object, ...] = ()) -> Any:
         """Call ``operation(line, *args)``, and then keep the line or close it."""
         is_sound = True
         try:

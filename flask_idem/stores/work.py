@@ -11,7 +11,7 @@ from typing import TypeGuard
 from .. import stores
 from .base import Store, Work
 
-_NONE = Work()
+NO_WORK = Work()
 
 
 def watch_work(find: Callable[[], Work | None] | None = None) -> Work:
@@ -20,7 +20,7 @@ def watch_work(find: Callable[[], Work | None] | None = None) -> Work:
     :param find: Gives the work that the calling thread was handed, as by ``flask.copy_current_request_context``, which
         copies no context variable. It is asked at each SQL statement, so every run should pass the same function.
     """
-    work: Work = _sql().SQLWork(find) if "sqlalchemy" in sys.modules else _NONE
+    work: Work = _sql().SQLWork(find) if "sqlalchemy" in sys.modules else NO_WORK
     return work
 
 

@@ -39,8 +39,8 @@ class KeyedClient(FlaskClient):
             endpoint = adapter.match()[0] if adapter else None
         except HTTPException:
             return ()
-        route = runtime_of(app).gated_route(endpoint, environ["REQUEST_METHOD"])
-        return route.policy.key if route and route.policy else ()
+        policy = runtime_of(app).policy_at_gate(endpoint, environ["REQUEST_METHOD"])
+        return policy.key if policy else ()
 
 
 def _add_field(environ: dict[str, Any], name: str) -> None:

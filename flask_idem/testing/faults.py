@@ -76,8 +76,7 @@ def _policy_of(app: Flask, event: signals.KeyClaimed) -> Policy | None:
         return next(
             (once.plan_in(runtime).policy for once in functions_of(runtime) if once.name == event.endpoint), None
         )
-    route = runtime.gated_route(event.endpoint, event.method)
-    return route.policy if route else None
+    return runtime.policy_at_gate(event.endpoint, event.method)
 
 
 @contextmanager
@@ -109,7 +108,7 @@ def crash(
 def _die(run: Run | None) -> NoReturn:
     if run is not None:  # What only the worker knew dies with it.
         run.is_released = False
-        run.is_kept = run.is_kept and not run.work.undo()
+        run.is_kept = run.is_kept and not run.claim.work.undo()
     raise _WorkerDied
 
 

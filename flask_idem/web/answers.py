@@ -8,11 +8,10 @@ from urllib.parse import urlsplit
 from flask import Flask, Request, Response
 from werkzeug.urls import iri_to_uri
 
+from ..admission import Reporter, refuse, refuse_for
 from ..core.claim import Claim, Verdict
 from ..errors import IdempotencyError, is_browser
 from ..options import Policy
-from ..plans import refuse, refuse_for
-from ..reporter import Reporter
 from .declaring.placement import Placement
 from .proofs import Proof
 from .responses import revive
@@ -39,11 +38,11 @@ def replay(claim: Claim, policy: Policy, app: Flask, reporter: Reporter) -> Resp
 
 
 def refusal_of(verdict: Verdict, claim: Claim, proof: Proof, placement: Placement, reporter: Reporter) -> Exception:
-    refusal = refuse_for(verdict, claim, reporter, proof.explain() if verdict is Verdict.UNPROVEN else None)
+    refusal = refuse_for(verdict, claim, reporter, proof.explain() if verdict == "unproven" else None)
     user = proof.caller.user
-    if verdict is Verdict.UNPROVEN and user and user.lapse and placement.has_inner_decorators:
+    if verdict == "unproven" and user and user.lapse and placement.has_inner_decorators:
         return user.lapse  # The app's own check, further in, would have said that the token has expired.
-    is_changed_form = verdict is Verdict.REUSED and is_browser(proof.environ)
+    is_changed_form = verdict == "reused" and is_browser(proof.environ)
     if is_changed_form and claim.found and claim.found_name == claim.name and proof.is_same_visitor(claim.found.proofs):
         first = revive(claim.response(), Response)
         if first is not None and first.status_code in range(300, 400) and first.location:

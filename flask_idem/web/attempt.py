@@ -1,85 +1,121 @@
-"""One run of a view: what was seen of it, the copy of its response, and which of the four endings that makes."""
+"""One run of a view: where it begins, what was seen of it, its response, and which of the four endings that makes."""
 
 from __future__ import annotations
 
+import inspect
 import sys
-from collections.abc import Container
+from collections.abc import Callable, Container
+from functools import wraps
 from typing import Any, TypeVar
 
-from flask import Response
+from flask import Response, has_request_context
+from msgspec import Struct
 from werkzeug.exceptions import HTTPException
 
+from ..admission import Reporter
 from ..core.claim import Answer
-from ..core.endings import Ending, Fate
+from ..core.endings import GIVE_BACK, Ending
 from ..core.pointers import Pointer
 from ..core.run import Run
-from ..current import get_request, running
+from ..current import GATE, current_gate, get_request, running
 from ..options import KeySource
-from ..reporter import Reporter
 from .caller import Caller
-from .cors import READ_BY_CORS, without_cors
-from .declaring.placement import Placement
+from .cors import READ_BY_CORS, is_cors
 from .forms import holds_key
 from .handlers import is_abort, refusal_statuses
-from .proofs import VISITOR, Proof
-from .reads import Reads
-from .responses import Head, body_of, head_of, serialise, status_of
+from .proofs import VISITOR, Proof, Reads
+from .responses import serialise, status_of
 from .streams import Recording
 
 T = TypeVar("T")
 
 
-class Attempt:
+class Answered(BaseException):
+    """Carries the gate's answer out past a view's decorators, which would take it for the view's result or error."""
+
+
+def entrance(view: Callable[..., Any], post: object, on_bypass: Callable[[bool], object] = bool) -> Any:
+    """A wrapper at which a request's gate opens, or at which its view's own function begins.
+
+    It acts only for a gate that opens or begins at ``post``, so that any route may call it. ``on_bypass`` is told of
+    each other call, and whether the request has a gate at all.
+    """
+
+    @wraps(view)
+    def gated(*args: Any, **kwargs: Any) -> Any:
+        gate = vars(get_request()).get(GATE) if has_request_context() else None
+        if gate is None or (post is not gate.placement.opens_at and post is not gate.placement.begins_at):
+            on_bypass(gate is not None)
+        elif not (gate.may_run or gate.open()):
+            raise Answered
+        elif gate.attempt is not None and post is gate.placement.begins_at:
+            with gate.attempt:
+                return gate.attempt.note_result(view(*args, **kwargs))
+        return view(*args, **kwargs)
+
+    @wraps(view)
+    async def gated_async(*args: Any, **kwargs: Any) -> Any:
+        from asgiref.sync import sync_to_async
+
+        gate = current_gate()
+        if gate is None or (post is not gate.placement.opens_at and post is not gate.placement.begins_at):
+            on_bypass(gate is not None)
+        # The gate blocks, and may call the app's own async functions, so it opens off the event loop.
+        elif not (gate.may_run or await sync_to_async(gate.open)()):
+            raise Answered
+        elif gate.attempt is not None and post is gate.placement.begins_at:
+            with gate.attempt:
+                return gate.attempt.note_result(await view(*args, **kwargs))
+        return await view(*args, **kwargs)
+
+    return gated_async if inspect.iscoroutinefunction(view) else gated
+
+
+class Attempt(Struct):
+    run: Run
+    #: The run as the view sees it. An observed view must behave as if it had no claim.
+    visible_run: Run | None
+    proof: Proof
+    #: What is looked up after the copy is taken does not count, since that code runs afresh for a replay.
+    reads: Reads
+    reporter: Reporter
+    source: KeySource
+    store_statuses: Container[int]
+    #: False where decorators hide the function, so that their errors can't be told from its own.
+    sees_function: bool
+
     #: The app's own function began, and the status in what it returned.
-    has_begun = False
+    has_begun: bool = False
     own_status: int | None = None
     #: The last exception that came out of it or of its decorators, and the statuses that make that one a refusal.
     error: BaseException | None = None
     refusal_statuses: Container[int] = ()
     #: Flask-Login refused the caller, perhaps with a redirect.
-    is_turned_away = False
+    is_turned_away: bool = False
+
     #: The response outside the view's decorators, before the app's ``after_request`` hooks.
-    head: Head | None = None
-    recording: Recording | None = None
+    status: int | None = None
+    _status_line: str = ""
+    _headers: list[tuple[str, str]] = []
     _body: bytes | None = None
+    recording: Recording | None = None
     #: The status after those hooks. It stays 500 if one of them raises.
-    final_status = 500
-    #: Flask has returned, so only a stream may still be running.
-    _is_finished = False
+    final_status: int = 500
 
     #: What ``web/later.py`` found: the sealed cookies, the names under which a retry may come, and its callers there.
     cookies: bytes | None = None
     later_pointers: tuple[Pointer, ...] = ()
     later_callers: tuple[tuple[str, Caller], ...] = ()
     #: The view is resumable, and has logged its caller in or out.
-    has_changed_caller = False
-
-    def __init__(
-        self, run: Run, proof: Proof, placement: Placement, source: KeySource, reads: Reads | None, reporter: Reporter
-    ) -> None:
-        self.run = run
-        #: An observed view must behave as if it had no claim.
-        self.visible_run = run if reporter.enforced else None
-        self.proof = proof
-        self.policy = proof.plan.policy
-        self._store_statuses: Container[int] = self.policy.store_statuses
-        self._placement = placement
-        self._source = source
-        self._reads = reads
-        self._reporter = reporter
-        self._tokens: list[Any] = []
-        if reads is not None:
-            reads.note = proof.note
-
-    def note_reads(self, counts: bool) -> None:
-        """What is looked up after the copy is taken does not count, since that code runs afresh for a replay."""
-        if self._reads is not None:
-            self._reads.note = self.proof.note if counts else id
+    has_changed_caller: bool = False
+    #: Flask has returned, so only a stream may still be running.
+    _is_finished: bool = False
+    _tokens: list[Any] = []
 
     def __enter__(self) -> None:
         """The app's own function begins."""
         if self.has_begun:
-            self.note_reads(True)
+            self.reads.note = self.proof.note
             self.run.call_again()
         self.has_begun = True
         self._tokens.append(running.set((self.visible_run, get_request())))
@@ -88,10 +124,10 @@ class Attempt:
         running.reset(self._tokens.pop())
         if error is not None:
             self.note_error(error)
-        if "flask_cors" in sys.modules and self._reads is not None:
+        if "flask_cors" in sys.modules:
             # Flask-CORS looks at the request next, and will look at a retry too.
-            note = self.proof.note
-            self._reads.note = lambda name: name in READ_BY_CORS or note(name)
+            proof = self.proof
+            self.reads.note = lambda name: None if name in READ_BY_CORS else proof.note(name)
 
     def note_result(self, result: T) -> T:
         status = status_of(result)
@@ -104,105 +140,106 @@ class Attempt:
         if error is not self.error and (self.error is None or self.refusal_statuses):
             self.fail(error)
             if self.own_status is None:  # An error after the function has returned is no refusal: its work is done.
-                sees = self._placement.sees_function
-                self.refusal_statuses = refusal_statuses(self._reporter.app, get_request(), error, sees)
+                self.refusal_statuses = refusal_statuses(self.reporter.app, get_request(), error, self.sees_function)
 
     def fail(self, error: BaseException) -> None:
         self.error = error
         self.refusal_statuses = ()
 
-    def take_copy(self, result: Any) -> Response:
-        response = self._reporter.app.make_response(result)
-        if isinstance(result, HTTPException):
+    def take_copy(self, result: Any, has_cors: object = False, *, is_error: bool = False) -> Response:
+        """``has_cors`` says that Flask-CORS may have added its headers already. A replay gets its own."""
+        response = self.reporter.app.make_response(result)
+        if is_error or isinstance(result, HTTPException):
             response.make_sequence()
-        if response.is_sequence:
-            self._body = body_of(response)
-        else:
+        chunks: Any = response.response
+        if not isinstance(chunks, (list, tuple)):
             self._record_stream(response)
-        self.head = without_cors(head_of(response)) if self._placement.cors else head_of(response)
-        self.note_reads(False)
+        elif len(chunks) == 1 and type(chunks[0]) is bytes:
+            self._body = chunks[0]
+        else:
+            self._body = b"".join(response.iter_encoded())
+        self._status_line = response.status
+        self._headers = response.headers.to_wsgi_list()
+        if has_cors:
+            self._headers = [header for header in self._headers if not is_cors(header)]
+        self.status = response.status_code
+        self.reads.note = id
         return response
 
-    def take_copy_of_error(self, response: Response) -> None:
-        """Flask-CORS adds its headers inside Flask's error handling, and a replay gets its own."""
-        response.make_sequence()
-        self._body = body_of(response)
-        self.head = without_cors(head_of(response))
-
-    def take_recovered(self, result: Any) -> Response:
-        """``recover`` has found the answer, which is stored whatever its status."""
-        self.has_begun = self.run.is_kept = True
-        self._store_statuses = range(600)
-        return self.take_copy(result)
-
     def _record_stream(self, response: Response) -> None:
+        policy = self.proof.plan.policy
         response.response = self.recording = Recording(
-            response,
+            chunks=response.iter_encoded(),
+            close_chunks=getattr(response.response, "close", None),
+            length=response.content_length,
+            is_file=response.direct_passthrough,
             run=self.visible_run,
-            note_reads=self.note_reads,
-            limit=self.policy.max_response_bytes,
+            reads=self.reads,
+            note=self.proof.note,
+            limit=policy.max_response_bytes,
             # Without us, a stream would stop when its client hangs up.
-            patience=self.policy.lease if self.visible_run else 0,
+            patience=policy.lease if self.visible_run else 0,
             on_end=self._note_stream_end,
         )
-        self.run.work.meet_obstacle("its response is streamed")
+        self.run.claim.work.meet_obstacle("its response is streamed")
 
     def _note_stream_end(self, body: bytes | None, error: BaseException | None) -> None:
         self._body = body
         if error is not None:
             self.fail(error)
         if self._is_finished:
-            self._end()
+            self.finish()
 
     def ending(self) -> Ending:
         """The first rule that fits decides."""
         if self.error is not None and not isinstance(self.error, Exception):
             return Ending.INTERRUPTED
-        if self.head is None:
+        if (status := self.status) is None:
             return Ending.FAILED
-        status = self.head.status_code
         if self.error is not None and status not in self.refusal_statuses:
             return Ending.FAILED
         if self.final_status >= 400 and self.final_status // 100 > status // 100:
             return Ending.FAILED  # A hook made a worse class of error out of the answer.
         if self.is_turned_away or (not self.has_begun and 300 <= status < 400):
             return Ending.DECLINED  # It was sent to a login page.
-        if status in self._store_statuses:
+        if status in self.store_statuses:
             return Ending.DONE
         own = self.own_status
-        if own is not None and (own in self._store_statuses or own < 400 <= status):
+        if own is not None and (own in self.store_statuses or own < 400 <= status):
             return Ending.FAILED  # The function succeeded, and a decorator made an error of that.
         return Ending.FAILED if status >= 500 else Ending.DECLINED
 
     def finish(self) -> None:
-        """Flask has returned or raised. Raises ``StoreError`` if the view's transaction did not commit."""
-        self._is_finished = True
-        if self.recording is None or self.recording.ended or self.ending() >= Ending.FAILED:
-            return self._end()
-        self.run.commit_early()
-        self.place_later_pointers()  # The cookies leave ahead of the stream.
+        """Flask has returned or raised, or a stream has ended after that.
 
-    def _end(self) -> None:
+        Raises ``StoreError`` if the view's transaction did not commit.
+        """
+        self._is_finished = True
+        run = self.run
+        ending = self.ending()
+        if self.recording is not None and not self.recording.ended and ending < Ending.FAILED:
+            run.commit_early()
+            return self.place_later_pointers()  # The cookies leave ahead of the stream.
+
         if self.later_callers:
             self._add_later_proofs()
         if self.error is not None and not is_abort(self.error):
-            self.run.work.undo()  # Even where its handler has answered with a 4xx.
-        fate = self.run.end(self.ending(), self._answer(self.head) if self.head else None, self.error)
-        if self.later_pointers and fate not in (None, Fate.GIVE_BACK):
-            self.place_later_pointers()
-        self._reporter.detached = True
-        self.error = None
-
-    def _answer(self, head: Head) -> Answer:
+            run.claim.work.undo()  # Even where its handler has answered with a 4xx.
+        policy = self.proof.plan.policy
         body = self._body
-        is_wanted = self.policy.on_duplicate == "replay"
-        response = None
-        if is_wanted and body is not None and len(body) <= self.policy.max_response_bytes:
-            response = serialise(head, body)
-        correctable = self._source.kind == "form" and holds_key(
-            body or b"", self._source.name, self.run.claim.record.key
-        )
-        return Answer(head.status_code, response, is_wanted and response is None, correctable, self.cookies)
+        answer = Answer(self.status, None, cookies=self.cookies)
+        if policy.on_duplicate == "replay":
+            if body is not None and len(body) <= policy.max_response_bytes:
+                answer.response = serialise(self._status_line, self._headers, body)
+            answer.is_missing = answer.response is None
+        if self.source.kind == "form":
+            answer.correctable = holds_key(body or b"", self.source.name, run.claim.record.key)
+
+        fate = run.end(ending, answer, self.error)
+        if self.later_pointers and fate not in (None, GIVE_BACK):
+            self.place_later_pointers()
+        self.reporter.detached = True
+        self.error = None
 
     def place_later_pointers(self, *, before_commit: bool = False) -> None:
         for pointer in self.later_pointers:

@@ -11,6 +11,12 @@ from msgspec import Struct
 from ..errors import ConfigurationError, IdempotencyError
 from .callers.logins import User
 
+#: The start of the label of one cookie, and of one entry of the session.
+COOKIE = "cookie:"
+ENTRY = "session:"
+#: A retry need not match this label. It says whether a form that was changed comes from the same visitor.
+BROWSER = "browser"
+
 
 class Caller(Struct):
     #: It is part of the stored name, so each identity has keys of its own.

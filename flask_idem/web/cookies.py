@@ -50,7 +50,7 @@ def cookies_for(verdict: Verdict, claim: Claim, environ: dict[str, Any]) -> list
         if sealed and (data := claim.keyspace.cookie_cipher.unseal(sealed, *binding)):
             cookies = msgspec.msgpack.decode(data)
     # A refusal repeats only those that delete. A second click on "Log out" must not leave "remember me" in place.
-    return [header for header in cookies if verdict is Verdict.DONE or not _name_and_value(header)[1]]
+    return [header for header in cookies if verdict == "done" or not _name_and_value(header)[1]]
 
 
 def _browser(environ: dict[str, Any]) -> tuple[object, ...]:

@@ -8,9 +8,9 @@ from typing import Any
 from flask import Response
 
 from ..layers import swapped
-from .responses import REPLAYED, Head
+from .responses import REPLAYED
 
-#: What Flask-CORS looks up in a request, as ``web/reads.py`` names it.
+#: What Flask-CORS looks up in a request, as ``web/proofs.py`` names it.
 READ_BY_CORS = frozenset({"HTTP_*", "HTTP_ORIGIN", "HTTP_ACCESS_CONTROL_REQUEST_PRIVATE_NETWORK"})
 
 _EXPOSED = (REPLAYED, "Retry-After")
@@ -28,10 +28,6 @@ def cors_decorator_in(layers: Iterable[Any]) -> Callable[[Response], Response] |
 def is_cors(header: tuple[str, str]) -> bool:
     name = header[0].lower()
     return name.startswith("access-control-") or (name, header[1]) == ("vary", "Origin")
-
-
-def without_cors(head: Head) -> Head:
-    return Head(head.status_code, head.status, [header for header in head.headers if not is_cors(header)])
 
 
 def expose_headers(response: Response, origin: str) -> None:

@@ -18,27 +18,27 @@ from typing import Any
 from urllib.parse import quote
 
 from flask import Request, Response
+from msgspec import Struct
 
+from ..admission import Reporter, win
 from ..core.claim import WINS, Claim, Verdict
 from ..core.outages import summarise
 from ..core.pointers import Pointer
 from ..core.record import Record
 from ..core.run import Run
-from ..current import RUN, RUN_AGAIN, refusal_in, work_of_request
+from ..current import RUN, RUN_AGAIN, refusal_in
 from ..errors import ConfigurationError, IdempotencyError, is_browser
 from ..options import KeySource
-from ..plans import UNSET_STORE, Naming
-from ..reporter import Reporter
-from ..stores.work import watch_work
+from ..plans import UNSET_STORE, Naming, Plan
+from ..stores.base import Work
 from . import answers
 from .attempt import Attempt
-from .caller import Caller, scoped_caller
+from .caller import ENTRY, Caller, scoped_caller
 from .callers.evidence import credentials_in, steady_entries
 from .callers.guessing import guess_caller
 from .cookies import cookies_for
-from .declaring.coverage import Route
-from .proofs import Proof
-from .reads import ENTRY, Reads, watch_headers, watch_request
+from .declaring.placement import Placement
+from .proofs import Proof, Reads, watch_headers
 from .request.addresses import is_local
 from .request.body import Body
 from .request.fingerprint import host_name, path_of, query_of, take_fingerprint
@@ -55,46 +55,44 @@ _BEHIND_A_VALIDATOR = (
 )
 
 
-class Gate:
+class Gate(Struct, eq=False):
+    runtime: Runtime
+    plan: Plan
+    placement: Placement
+    request: Request
+    #: The server's own environ, in which we can look without it counting as the app's reading.
+    environ: dict[str, Any]
+    body: Body
+    session: SentSession
+    work: Work
+    reporter: Reporter
+    #: The app's hooks and outer decorators are running. They come before the claim, so nothing protects them.
+    is_unopened: bool
+
+    #: Takes the place of the request's environ, to notice what the app looks up.
+    reads: Reads | None = None
+    #: What the hooks and the outer decorators have looked up.
+    read_before: set[str] = set()
+    key: str = ""
+    path: str = ""
+    fingerprint: bytes = b""
+    proofs: dict[Claim, Proof] = {}
+    #: How often a form has been corrected under its key.
+    _correction: int = 0
+    _only_looks: bool = False
+
     #: One of these is set once the gate has opened, unless the view runs without a claim.
     attempt: Attempt | None = None
     answer: Response | None = None
-    was_opened = False
-    may_run = False
-    is_replay = False
-    #: The request has been answered.
-    is_over = False
     #: The first response's cookies, which the replay repeats.
     replayed_cookies: list[str] | None = None
-    reads: Reads | None = None
-    #: How often a form has been corrected under its key.
-    _correction = 0
-    _only_looks = False
     #: Flask has called the view, so no hook has answered in its place.
-    is_dispatched = False
-
-    def __init__(self, runtime: Runtime, route: Route, request: Request) -> None:
-        """Before the app's hooks, which may read the body or the headers, change the session or write to a database."""
-        assert route.plan is not None and route.placement is not None
-        self.runtime = runtime
-        self.plan = plan = route.plan
-        self.placement = route.placement
-        self.request = request
-        #: The server's own environ, in which we can look without it counting as the app's reading.
-        self.environ: dict[str, Any] = request.environ
-        #: The app's hooks and outer decorators are running. They come before the claim, so nothing protects them.
-        self.is_unopened = plan.is_enforced
-        self.reporter = Reporter(runtime.app, route.endpoint, route.method, plan.is_enforced)
-        self.body = Body(request, plan.policy.max_request_bytes, runtime.app.config["MAX_CONTENT_LENGTH"])
-        self.session = SentSession()
-        self.work = watch_work(work_of_request)
-        self.proofs: dict[Claim, Proof] = {}
-        self._read_before: set[str] = set()
-        if plan.guesses_caller:
-            if runtime.logins.jwt:
-                runtime.logins.forget_earlier_request()
-            may_be_user = self.session.entries or runtime.logins.has_extension or "REMOTE_USER" in self.environ
-            self.reads = watch_request(request, self._read_before.add, self.session.live if may_be_user else None)
+    is_dispatched: bool = False
+    was_opened: bool = False
+    may_run: bool = False
+    is_replay: bool = False
+    #: The request has been answered.
+    is_over: bool = False
 
     def open(self) -> bool:
         """Whether the view may run. If not, the answer is ready."""
@@ -135,10 +133,15 @@ class Gate:
         proof = self.proofs[claim]
         if self.reads is None and policy.fingerprint in ("content", "bytes"):
             self.reads = watch_headers(request, proof.note)
-        attempt = self.attempt = Attempt(Run(claim, verdict), proof, self.placement, source, self.reads, self.reporter)
-        vars(request)[RUN] = attempt.visible_run
+        reads = self.reads or Reads()
+        reads.note = proof.note
+        run = Run(claim, verdict == "recover")
+        visible_run = vars(request)[RUN] = run if self.plan.is_enforced else None
+        self.attempt = Attempt(
+            run, visible_run, proof, reads, self.reporter, source, policy.store_statuses, self.placement.sees_function
+        )
         self.reporter.claimed(claim.record.attempt)
-        return self._recover(attempt) if verdict is Verdict.RECOVER else None
+        return self._recover(self.attempt) if run.is_recovering else None
 
     def _ask_store(self, source: KeySource) -> tuple[Verdict, Claim] | None:
         """Take the request's fingerprint, and try to win its key."""
@@ -148,50 +151,48 @@ class Gate:
         self.path = path_of(self.request)
         self.fingerprint = take_fingerprint(policy.fingerprint, self.request, self.path, self.body, size)
         wait = wait_for(policy, source)
-        outcome = self.plan.win(self._make_claim, wait, self.reporter)
-        while outcome and outcome[0] is Verdict.REUSED and self._prepare_another_try(outcome[1].found, source, size):
-            outcome = self.plan.win(self._make_claim, wait, self.reporter)
-        return outcome
+        while True:
+            outcome = win(self.plan, self._make_claim, wait, self.reporter)
+            if not (outcome and outcome[0] == "reused" and self._prepare_another_try(outcome[1].found, source, size)):
+                return outcome
 
     def _make_claim(self, naming: Naming) -> Claim:
         """A claim, not yet won. Under ``previous=`` the plan asks for a second one, with the old settings."""
+        plan = self.plan
         keyspace = naming.keyspace
         caller = self.identify(naming)
         parts = self.parts_of_name(naming)
-        name = keyspace.name(caller.identity, *parts, *([self._correction] if self._correction else []))
-        proof = Proof(self.plan, naming, name, caller, self.environ)
-        if self._read_before and caller.shown is not None:
-            for read in self._steady_reads():
-                proof.note(read)
+        correction = (self._correction,) if self._correction else ()
+        name = keyspace.name(caller.identity, *parts, *correction)
+
+        proof = Proof(plan, naming, name, caller, self.environ)
+        if caller.shown:
+            proof.add(caller.shown)
+        if self.read_before and caller.shown is not None:
+            self._note_earlier_reads(proof)
+
         path = self.path if self.path.isascii() and self.path.isprintable() else quote(self.path)
         record = Record(
             self.key, self.request.method, path[:_MAX_STORED_PATH], self.fingerprint, (proof.hashes,), time()
         )
-        if not (self.placement.is_outermost or self.plan.guesses_caller):
+        if not (plan.guesses_caller or self.placement.is_outermost):
             record.sender = keyspace.mac(self.fingerprint, self.key, credentials_in(self.environ))
-        pointers = []
+
+        claim = Claim(keyspace, keyspace.store, name, record, proof.matches, [], plan.terms, self.reporter, self.work)
+        claim.only_looks = self._only_looks
+        if plan.policy.transaction:
+            claim.store = self.work.store_for(keyspace.store)
         if "caller" in naming.scope_by:
             # The first part is what version 0.2.0 called this pointer. Its workers look for the same name.
             record.pointer = keyspace.side_name("twin", *parts, self.fingerprint)
-            pointers.append(self._pointer_at(record.pointer, naming, caller))
-        claim = Claim(
-            keyspace,
-            name,
-            record,
-            matches=proof.matches,
-            pointers=pointers,
-            terms=self.plan.terms,
-            listener=self.reporter,
-            work=self.work,
-        )
-        claim.only_looks = self._only_looks
+            pointer = Pointer(keyspace.store, record.pointer, is_of_request=True, verifier=caller.verifier)
+            claim.pointers.append(pointer)
+            if naming.scope is not None:
+                self._fit_to_scope(pointer)
         self.proofs[claim] = proof
         return claim
 
-    def _pointer_at(self, name: str, naming: Naming, caller: Caller) -> Pointer:
-        pointer = Pointer(naming.keyspace.store, name, is_of_request=True, verifier=caller.verifier)
-        if naming.scope is None:
-            return pointer
+    def _fit_to_scope(self, pointer: Pointer) -> None:
         session = self.session
         if session.live.modified and not session.entries and steady_entries(texts_of(session.entries_now())):
             pointer.verifier = ""  # A hook may have just made this caller up, and will make up another for the retry.
@@ -199,7 +200,6 @@ class Gate:
             # A scope function knows its caller, so the pointer can wait until a response changes that caller. It
             # can't where old workers rely on it, or where a login is saved before its transaction commits.
             pointer.only_looks = True
-        return pointer
 
     def identify(self, naming: Naming, new_cookies: dict[str, str] | None = None) -> Caller:
         """Who is calling. With ``new_cookies``, who that will be once the response has arrived."""
@@ -210,10 +210,7 @@ class Gate:
             return scoped_caller(self.runtime.app.ensure_sync(naming.scope)())
         if self.reads is not None and new_cookies is None:
             self.environ.update(dict.items(self.reads))  # A hook may have put the caller there.
-        logins = self.runtime.logins
-        return guess_caller(
-            self.environ, self.key, logins, self.session, by_address=by_address, new_cookies=new_cookies
-        )
+        return guess_caller(self.environ, self.key, self.runtime.logins, self.session, by_address, new_cookies)
 
     def parts_of_name(self, naming: Naming) -> tuple[object, ...]:
         scope_by = naming.scope_by
@@ -231,7 +228,7 @@ class Gate:
         """The replay. A refusal is raised."""
         if claim.found and claim.found.cookies and self.plan.is_enforced:
             self.replayed_cookies = cookies_for(verdict, claim, self.environ)
-        if verdict is not Verdict.DONE:
+        if verdict != "done":
             raise answers.refusal_of(verdict, claim, self.proofs[claim], self.placement, self.reporter)
         response = answers.replay(claim, self.plan.policy, self.runtime.app, self.reporter)
         self.is_replay = self.plan.is_enforced
@@ -245,6 +242,17 @@ class Gate:
         elif self.attempt is None and self.session.may_be_stale:
             self.session.live.modified = False  # It is then saved only if the app's handler of refusals changes it.
         self.answer = answers.render(self.runtime.app, self.request, refusal)
+
+    def finish(self) -> None:
+        """Flask has returned or raised. Raises ``StoreError`` if the view's transaction did not commit."""
+        self.is_over = True
+        del self.request  # The request holds its gate. In a cycle, its body would stay in memory until a collection.
+        try:
+            if self.attempt is not None:
+                self.attempt.finish()
+        finally:
+            if self.work.is_watched:
+                self.work.close()
 
     # Side roads
 
@@ -269,12 +277,12 @@ class Gate:
                 return
             self.key, source = found
             outcome = self._ask_store(source) if self.vouches else None
-            if outcome is None or outcome[0] in (Verdict.ABSENT, Verdict.REUSED):
+            if outcome is None or outcome[0] in ("absent", "reused"):
                 return
             # The refusal may be of a credential, which a scope function would take on trust.
             if getattr(outcome[1].found, "sender", None) != outcome[1].record.sender:
                 return
-            if outcome[0] is Verdict.UNKNOWN:
+            if outcome[0] == "unknown":
                 self.reporter.warn(_BEHIND_A_VALIDATOR)
             self.answer = self._answer_duplicate(*outcome)
         except Exception as error:
@@ -290,11 +298,12 @@ class Gate:
         self.body.stop_keeping()
         self.reporter.unprotected("key_missing")
 
-    def _steady_reads(self) -> set[str]:
+    def _note_earlier_reads(self, proof: Proof) -> None:
         """A session entry that a hook rewrites, such as a page history, changes with every request by its nature."""
         sent = self.session.texts
         now = texts_of(self.session.entries_now()) if sent and self.session.live.modified else {}
-        return self._read_before - {ENTRY + name for name, text in now.items() if sent.get(name, text) != text}
+        for read in self.read_before - {ENTRY + name for name, text in now.items() if sent.get(name, text) != text}:
+            proof.note(read)
 
     def _prepare_another_try(self, found: Record | None, source: KeySource, size: int) -> bool:
         """The key has another request's record. Returns whether this request may still be a rightful one."""
@@ -322,7 +331,10 @@ class Gate:
                 return None
             if result is None:
                 raise IdempotencyError("outcome_unknown")
-            response = attempt.take_recovered(result)
+            # The answer that was found is stored whatever its status.
+            attempt.has_begun = attempt.run.is_kept = True
+            attempt.store_statuses = range(600)
+            response = attempt.take_copy(result, self.placement.cors)
         except BaseException as error:
             self.attempt = vars(self.request)[RUN] = None
             self.reporter.duplicate("outcome_unknown")

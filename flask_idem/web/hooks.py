@@ -1,5 +1,6 @@
-"""A covered request's way through Flask. We wrap three methods of the app, and one of its session interface.
+"""A covered request's way through WSGI and Flask. We wrap four methods of the app, and one of its session interface.
 
+``wsgi_app`` ends the request's claim on every way out, before the first byte of a buffered response.
 ``full_dispatch_request`` sees the request before the app's hooks do, and makes its gate. ``dispatch_request`` stands
 outside all of the view's decorators, where a response is copied and a replay put in. ``process_response`` has the
 ``after_request`` hooks, and saves the session.
@@ -7,26 +8,37 @@ outside all of the view's decorators, where a response is copied and a replay pu
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
+from types import GeneratorType
 from typing import Any
 
+import flask
 from flask import Flask, Response, has_request_context
+from flask.sessions import SecureCookieSession
 
-from ..core.endings import Ending
-from ..current import GATE, RUN, get_request, refusal_in
+from ..admission import Reporter
+from ..current import GATE, RUN, get_request, refusal_in, work_of_request
 from ..errors import ConfigurationError, IdempotencyError
-from .attempt import Attempt
+from ..stores.work import NO_WORK, watch_work
+from . import wsgi
+from .attempt import Answered
 from .cors import expose_headers
-from .declaring.entrances import Answered
 from .declaring.guards import NOT_THROUGH_WSGI
 from .gate import Gate
-from .later import follow_caller, follow_response, later_caller
-from .middleware import SLOT
-from .reads import hand_back
+from .later import follow_caller, follow_response, has_failed, later_caller, may_save
+from .proofs import hand_back, watch_request
+from .request.body import Body
 from .responses import status_of
 from .runtime import Runtime
+from .script import SCRIPT_PATH, script_for
+from .sessions import SentSession
 
+# A list in the environ, where dispatch leaves the request's gate. Unlike a plain value, it survives a copy of the
+# environ by a middleware inside ours.
+_SLOT = "flask_idem.gate"
+_get_session: Callable[[], Any] = flask.session._get_current_object  # type: ignore[attr-defined]
 # With these a decorator says that what is asked can't be done. With any other, such as 403, it says who may ask.
 _VALIDATORS_STATUSES = (400, 404, 409, 410, 412, 422)
 _NOT_REACHED = (
@@ -35,9 +47,10 @@ _NOT_REACHED = (
 )
 
 
-def wrap_dispatch(app: Flask, runtime: Runtime) -> None:
+def wrap_app(app: Flask, runtime: Runtime) -> None:
     is_flasks_own = getattr(app.dispatch_request, "__func__", None) is Flask.dispatch_request
     vars(app).update(
+        wsgi_app=partial(_serve, runtime, app.wsgi_app),
         full_dispatch_request=partial(_full_dispatch, runtime, app.full_dispatch_request),
         dispatch_request=partial(_dispatch, runtime, app.dispatch_request, is_flasks_own),
         process_response=partial(_process, app.process_response),
@@ -45,24 +58,73 @@ def wrap_dispatch(app: Flask, runtime: Runtime) -> None:
     runtime.on_serving = partial(_watch_saving, app)
 
 
+def _serve(runtime: Runtime, app: Callable[..., Any], environ: dict[str, Any], start_response: Any) -> Any:
+    if environ.get("PATH_INFO", "").endswith(SCRIPT_PATH) and (script := script_for(environ)):
+        return script(environ, start_response)
+    slot: list[Any] = []
+    environ[_SLOT] = slot
+    held = wsgi.HeldStart(start_response) if runtime.may_commit else None
+    try:
+        body = app(environ, held or start_response)
+        if not slot and type(body) is GeneratorType:
+            body = wsgi.started(body)
+    except BaseException as error:
+        if slot:
+            wsgi.abort(slot.pop(), error)
+        raise
+    finally:
+        slot.append(None)  # A dispatch after this would never be settled, and is refused.
+
+    if len(slot) > 1:
+        gate = slot.pop(0)
+        try:
+            gate.finish()
+        except BaseException as error:
+            return wsgi.take_back(gate, body, error, held)(environ, start_response)
+        if gate.body.spool or (gate.attempt and gate.attempt.recording):
+            body = wsgi.Closing(body, gate)
+    if held is not None:
+        held.release()
+    return body
+
+
 def _full_dispatch(runtime: Runtime, with_hooks: Callable[..., Any], *args: Any) -> Any:
+    """Make the gate before the app's hooks, which may read the body, change the session or write to a database."""
     request = get_request()
     vars(request).setdefault(RUN)
     if not runtime.serving:
         runtime.start_serving()
-    if (route := runtime.gated.get((request.endpoint, request.method))) is None:
+    place: tuple[Any, str] = request.endpoint, request.method
+    if (route := runtime.gated.get(place)) is None:
         return with_hooks(*args)
-    slot = request.environ.get(SLOT)
-    if slot != []:
+    environ = request.environ
+    if (slot := environ.get(_SLOT)) != []:
         raise ConfigurationError(NOT_THROUGH_WSGI)
-    gate = vars(request)[GATE] = Gate(runtime, route, request)
+
+    plan, placement = route
+    app = runtime.app
+    body = Body(request, plan.policy.max_request_bytes, app.config["MAX_CONTENT_LENGTH"])
+    live = _get_session()
+    live.accessed = False  # Otherwise every response would gain a Vary header.
+    session = SentSession(live, type(live), isinstance(live, SecureCookieSession))
+    if live:
+        session.note_entries()
+    work = watch_work(work_of_request) if "sqlalchemy" in sys.modules else NO_WORK
+    reporter = Reporter(app, *place, plan.is_enforced)
+    gate = Gate(runtime, plan, placement, request, environ, body, session, work, reporter, plan.is_enforced)
+    vars(request)[GATE] = gate
     slot.append(gate)
+    if plan.guesses_caller:
+        if runtime.logins.jwt:
+            runtime.logins.forget_earlier_request()
+        may_be_user = session.entries or runtime.logins.has_extension or "REMOTE_USER" in environ
+        gate.reads = watch_request(request, gate.read_before.add, live if may_be_user else None)
     try:
         return with_hooks(*args)
     finally:
         gate.is_unopened = False
         if gate.reads is not None:
-            hand_back(request, gate.reads, gate.environ, is_streaming=bool(gate.attempt and gate.attempt.recording))
+            hand_back(request, gate.reads, environ, is_streaming=bool(gate.attempt and gate.attempt.recording))
 
 
 def _dispatch(runtime: Runtime, run_view: Callable[..., Any], is_flasks_own: bool, *args: Any) -> Any:
@@ -96,7 +158,8 @@ def _dispatch(runtime: Runtime, run_view: Callable[..., Any], is_flasks_own: boo
             raise
     finally:
         gate.is_unopened = False
-        gate.work.leave()
+        if gate.work.is_watched:
+            gate.work.leave()
         if gate.attempt is not None and gate.plan.policy.resumable and gate.session.live.modified:
             later = later_caller(gate, gate.attempt.proof, {})
             gate.attempt.has_changed_caller = later is None or later[0] != gate.attempt.proof.name
@@ -111,10 +174,10 @@ def _dispatch(runtime: Runtime, run_view: Callable[..., Any], is_flasks_own: boo
         del refusal  # Its traceback holds this frame.
     if gate.answer is not None:
         if attempt is not None:
-            attempt.note_reads(False)
+            attempt.reads.note = id
         return placement.cors(gate.answer) if placement.cors else gate.answer
     if attempt is not None:
-        return attempt.take_copy(result)
+        return attempt.take_copy(result, placement.cors)
     if not gate.was_opened and status_of(result) < 300:
         gate.reporter.unprotected("not_reached")
         gate.reporter.warn(_NOT_REACHED)
@@ -129,23 +192,26 @@ def _process(after_hooks: Callable[..., Response], *args: Any) -> Response:
     attempt = gate.attempt
     session = gate.session
     gate.is_unopened = False
-    if attempt is None and args[-1].status_code in _VALIDATORS_STATUSES and _was_refused_ahead(gate):
+    # A decorator's answer may give way to a replay. The answer of a hook stands.
+    was_answered_ahead = not gate.was_opened and gate.is_dispatched and gate.plan.is_enforced
+    if was_answered_ahead and gate.answer is None and args[-1].status_code in _VALIDATORS_STATUSES:
         gate.look_up()
         if gate.answer is not None:
             cors = gate.placement.cors
             args = (*args[:-1], cors(gate.answer) if cors else gate.answer)
     session.live.__class__ = session.own_class  # Its interface may pickle the object itself.
-    if attempt is not None and attempt.head is None:
+    if attempt is not None and attempt.status is None:
         if attempt.error is not None and gate.answer is None:
-            attempt.take_copy_of_error(args[-1])
-        attempt.note_reads(False)
+            # Flask-CORS adds its headers inside Flask's error handling.
+            attempt.take_copy(args[-1], has_cors=True, is_error=True)
+        attempt.reads.note = id
 
     response = after_hooks(*args)
 
     if attempt is not None:
         attempt.final_status = response.status_code
         user = attempt.proof.caller.user
-        if attempt.has_changed_caller and _has_failed(attempt, response):
+        if attempt.has_changed_caller and has_failed(attempt, response):
             del response.headers["Set-Cookie"]
             follow_caller(gate, attempt, {})  # A guest whose id a hook made up will get another one.
         elif session.live.modified or response.headers.getlist("Set-Cookie") or (user and user.claims_may_change):
@@ -157,17 +223,6 @@ def _process(after_hooks: Callable[..., Response], *args: Any) -> Response:
     return response
 
 
-def _was_refused_ahead(gate: Gate) -> bool:
-    """By one of the view's decorators. The answer of a hook stands."""
-    return gate.is_dispatched and gate.plan.is_enforced and not (gate.was_opened or gate.answer)
-
-
-def _has_failed(attempt: Attempt, response: Response) -> bool:
-    """Then a resumable view must leave its caller as it came, as a kill would. Another caller could not carry on."""
-    attempt.final_status = response.status_code
-    return attempt.ending() >= Ending.FAILED
-
-
 def _watch_saving(app: Flask) -> None:
     """Flask has no hook between its last ``after_request`` function and saving the session."""
     interface = app.session_interface
@@ -176,27 +231,8 @@ def _watch_saving(app: Flask) -> None:
     def save_session(app: Flask, session: Any, response: Response) -> None:
         gate: Any = vars(get_request()).get(GATE) if has_request_context() else None
         is_usual = gate is None or (gate.attempt is not None and not session.modified)
-        if is_usual or _may_save(gate, response):
+        if is_usual or may_save(gate, response):
             save(app, session, response)
 
     if getattr(save, "__module__", None) != __name__:  # Apps share Flask's default interface.
         vars(interface)["save_session"] = save_session
-
-
-def _may_save(gate: Gate, response: Response) -> bool:
-    attempt = gate.attempt
-    session = gate.session
-    if attempt is None:
-        is_stale = (
-            gate.answer is not None
-            and gate.reporter.id
-            and session.may_be_stale
-            and (gate.is_replay or not session.live.modified)
-        )
-        return not (is_stale or gate.replayed_cookies)
-    if attempt.has_changed_caller and _has_failed(attempt, response):
-        return False
-    if session.live.modified and not session.in_cookie:  # A duplicate sees a login as soon as it is saved.
-        follow_caller(gate, attempt, {})
-        attempt.place_later_pointers(before_commit=gate.plan.policy.transaction)
-    return True

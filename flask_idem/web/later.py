@@ -9,6 +9,7 @@ from __future__ import annotations
 from flask import Response
 from werkzeug.exceptions import HTTPException
 
+from ..core.endings import Ending
 from ..core.outages import summarise
 from ..core.pointers import Pointer
 from .attempt import Attempt
@@ -30,7 +31,7 @@ def follow_response(gate: Gate, attempt: Attempt, response: Response) -> None:
         cookies.pop(app.session_interface.get_cookie_name(app), None)
     if cookies or session.live.modified or (user and user.claims_may_change):
         follow_caller(gate, attempt, cookies)
-        if gate.vouches and "caller" in attempt.proof.naming.scope_by and attempt.policy.on_duplicate == "replay":
+        if gate.vouches and "caller" in attempt.proof.naming.scope_by and gate.plan.policy.on_duplicate == "replay":
             attempt.cookies = seal_cookies(response, attempt.run.claim, gate.environ)
 
 
@@ -65,3 +66,29 @@ def later_caller(gate: Gate, proof: Proof, cookies: dict[str, str]) -> tuple[str
     if caller.identity == proof.caller.identity:
         return proof.name, caller
     return proof.naming.keyspace.name(caller.identity, *gate.parts_of_name(proof.naming)), caller
+
+
+def has_failed(attempt: Attempt, response: Response) -> bool:
+    """Then a resumable view must leave its caller as it came, as a kill would. Another caller could not carry on."""
+    attempt.final_status = response.status_code
+    return attempt.ending() >= Ending.FAILED
+
+
+def may_save(gate: Gate, response: Response) -> bool:
+    """Whether Flask may save the session."""
+    attempt = gate.attempt
+    session = gate.session
+    if attempt is None:
+        is_stale = (
+            gate.answer is not None
+            and gate.reporter.id
+            and session.may_be_stale
+            and (gate.is_replay or not session.live.modified)
+        )
+        return not (is_stale or gate.replayed_cookies)
+    if attempt.has_changed_caller and has_failed(attempt, response):
+        return False
+    if session.live.modified and not session.in_cookie:  # A duplicate sees a login as soon as it is saved.
+        follow_caller(gate, attempt, {})
+        attempt.place_later_pointers(before_commit=gate.plan.policy.transaction)
+    return True

@@ -24,22 +24,6 @@ _NEVER_REPLAYED = frozenset(f"{_SECRETS} {_PROXIES} {_HOPS} {REPLAYED.lower()}".
 _decode = msgspec.msgpack.Decoder(tuple[str, list[tuple[str, str]], bytes]).decode
 
 
-class Head(msgspec.Struct):
-    status_code: int
-    status: str
-    headers: list[tuple[str, str]]
-
-
-def head_of(response: Response) -> Head:
-    return Head(response.status_code, response.status, response.headers.to_wsgi_list())
-
-
-def body_of(response: Response) -> bytes:
-    """Of a response that is not streamed."""
-    chunks: Any = response.response
-    return chunks[0] if len(chunks) == 1 and type(chunks[0]) is bytes else b"".join(response.iter_encoded())
-
-
 def status_of(result: Any) -> int:
     """The status in what a view returned, without making a response of it."""
     if isinstance(result, tuple) and result:
@@ -52,14 +36,14 @@ def status_of(result: Any) -> int:
     return result.status_code if isinstance(result, BaseResponse) else 200
 
 
-def serialise(head: Head, body: bytes) -> bytes | None:
+def serialise(status: str, headers: list[tuple[str, str]], body: bytes) -> bytes | None:
     """``None`` if the headers are too large to keep, or are not text."""
-    headers = [header for header in head.headers if header[0].lower() not in _NEVER_REPLAYED]
-    if len(headers) < len(head.headers):
-        hop_by_hop = parse_list_header(", ".join(Headers(head.headers).getlist("Connection")).lower())
-        headers = [header for header in headers if header[0].lower() not in hop_by_hop]
+    if not _NEVER_REPLAYED.isdisjoint(map(str.lower, dict(headers))):
+        hop_by_hop = parse_list_header(", ".join(Headers(headers).getlist("Connection")).lower())
+        left_out = _NEVER_REPLAYED.union(hop_by_hop)
+        headers = [header for header in headers if header[0].lower() not in left_out]
     try:
-        packed = frame((head.status, headers, body))
+        packed = frame((status, headers, body))
     except (TypeError, UnicodeError):
         return None
     return packed if len(packed) - len(body) <= MAX_HEADER_BYTES else None

@@ -26,6 +26,7 @@ from .callers.logins import Logins
 from .declaring import guards
 from .declaring.coverage import Coverage, Route
 from .declaring.marks import Cover
+from .declaring.placement import Placement
 
 logger = logging.getLogger("flask_idem")
 
@@ -54,7 +55,7 @@ class Runtime:
         self.keywords = keywords
         self.covers = covers
         #: The routes that have a gate, by endpoint and method. It is filled at the first request.
-        self.gated: dict[tuple[str | None, str], Route] = {}
+        self.gated: dict[tuple[Any, str], tuple[Plan, Placement]] = {}
         self._lock = threading.RLock()
         #: By URL, and then as each is bound to this app.
         self._stores: dict[object, Store] = {}
@@ -208,7 +209,7 @@ class Runtime:
                 if not plan.is_enforced:
                     self.warn_once(f"With mode={plan.policy.mode!r}, duplicates of the function {name!r} run again.")
                 # A queue's worker may leave by os._exit as soon as its task returns.
-                self._function_plans[function] = replace(plan, terms=plan.terms._replace(defers=False))
+                self._function_plans[function] = replace(plan, terms=replace(plan.terms, defers=False))
         return self._function_plans[function]
 
     # Start-up
@@ -237,20 +238,21 @@ class Runtime:
             if not self.serving:
                 # Also after an early resolve(): only now does Flask stop the app from adding routes.
                 for place, route in self.resolve().routes.items():
-                    if route.placement:
-                        self.gated[place] = route
+                    if route.plan and route.placement:
+                        self.gated[place] = route.plan, route.placement
                         for installation in route.placement.installations:
                             installation.install()
                 guards.stand_down(self.app)
                 self.logins.watch_refusals()
-                self.may_commit = any(route.policy and route.policy.transaction for route in self.gated.values())
+                self.may_commit = any(plan.policy.transaction for plan, _ in self.gated.values())
                 self.on_serving()
                 self.serving = True
         return self.coverage
 
-    def gated_route(self, endpoint: str | None, method: str) -> Route | None:
+    def policy_at_gate(self, endpoint: str | None, method: str) -> Policy | None:
         self.start_serving()
-        return self.gated.get((endpoint, method))
+        route = self.gated.get((endpoint, method))
+        return route and route[0].policy
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

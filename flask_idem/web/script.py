@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
 from hashlib import sha256
 from importlib.resources import files
 from typing import Any
 from urllib.parse import quote
 
-from flask import Flask, current_app, has_request_context, request
+from flask import current_app, has_request_context, request
 from markupsafe import Markup
 from werkzeug import Response
 
 from ..options import DEFAULT_KEY, FORM_FIELD
 
 # Without ".js", which a web server in front may look for among its own files.
-_PATH = "/_idempotency/script"
+SCRIPT_PATH = "/_idempotency/script"
 _SOURCE = (files(__package__) / "static" / "idempotency.js").read_bytes()
 _VERSION = f"v={sha256(_SOURCE).hexdigest()[:12]}"
 _ANY_VERSION = re.compile("v=[0-9a-f]{12}")
@@ -25,31 +24,21 @@ _TAG = Markup('<script src="{}" data-field="{}" data-header="{}"{}></script>')
 
 def idempotency_script(*, nonce: str | None = None, field: str = FORM_FIELD, header: str = DEFAULT_KEY.name) -> Markup:
     root = request.script_root if has_request_context() else current_app.config["APPLICATION_ROOT"].rstrip("/")
-    url = f"{quote(root)}{_PATH}?{_VERSION}"
+    url = f"{quote(root)}{SCRIPT_PATH}?{_VERSION}"
     return _TAG.format(url, field, header, Markup(' nonce="{}"').format(nonce) if nonce else "")
 
 
-def add_script(app: Flask) -> None:
-    """It is served ahead of Flask, so it has no route to list or to clash with, and no login hook turns it away."""
-    inner = app.wsgi_app
+def script_for(environ: dict[str, Any]) -> Response | None:
+    """For a path that ends like the script's.
 
-    def serve_script(environ: dict[str, Any], start_response: Callable[..., Any]) -> Iterable[bytes]:
-        if _is_for_script(environ) and environ["REQUEST_METHOD"] in ("GET", "HEAD"):
-            return _response(environ)(environ, start_response)
-        return inner(environ, start_response)
-
-    app.wsgi_app = serve_script  # type: ignore[method-assign]
-    app.add_template_global(idempotency_script)
-
-
-def _is_for_script(environ: dict[str, Any]) -> bool:
-    path: str = environ.get("PATH_INFO", "")
+    It is served ahead of Flask, so it has no route to list or to clash with, and no login hook turns it away.
+    """
+    query = environ.get("QUERY_STRING", "")
     # A middleware further in may not have taken the app's prefix off yet. Then only the version in the tag's address
     # tells the script from a route of the app's, such as /files/<path:name>.
-    return path == _PATH or (path.endswith(_PATH) and bool(_ANY_VERSION.fullmatch(environ.get("QUERY_STRING", ""))))
-
-
-def _response(environ: dict[str, Any]) -> Response:
+    is_ours = environ["PATH_INFO"] == SCRIPT_PATH or _ANY_VERSION.fullmatch(query)
+    if not is_ours or environ["REQUEST_METHOD"] not in ("GET", "HEAD"):
+        return None
     # During a deploy, a page from another release may ask for a version that this worker lacks.
-    caching = "public, max-age=31536000, immutable" if environ.get("QUERY_STRING") == _VERSION else "no-cache"
+    caching = "public, max-age=31536000, immutable" if query == _VERSION else "no-cache"
     return Response(_SOURCE, mimetype="text/javascript", headers={"Cache-Control": caching})

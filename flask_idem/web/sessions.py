@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-from flask import session
-from flask.sessions import SecureCookieSession
+from msgspec import Struct
 
 from .callers.evidence import describe
 
-_get_session: Callable[[], Any] = session._get_current_object  # type: ignore[attr-defined]
 
-
-class SentSession:
+class SentSession(Struct):
     """Made before the app's hooks run, to see the session as the caller sent it."""
 
-    def __init__(self) -> None:
-        self.live = live = _get_session()
-        live.accessed = False  # Otherwise every response would gain a Vary header.
-        self.own_class = type(live)
-        self.in_cookie = isinstance(live, SecureCookieSession)
-        self.entries: dict[str, Any] = dict(live) if live else {}
-        #: Each entry as text, which the view can't change in place.
-        self.texts = texts_of(self.entries) if self.entries else {}
+    live: Any
+    own_class: type
+    in_cookie: bool
+    entries: dict[str, Any] = {}
+    #: Each entry as text, which the view can't change in place.
+    texts: dict[str, str] = {}
+
+    def note_entries(self) -> None:
+        self.entries = dict(self.live)
+        self.texts = texts_of(self.entries)
 
     @property
     def may_be_stale(self) -> bool:

@@ -3,8 +3,11 @@
 import threading
 from dataclasses import dataclass, field
 
-from flask_idem.core.claim import Answer, Claim, Verdict
+import msgspec
+
+from flask_idem.core.claim import Answer, Claim
 from flask_idem.core.endings import Terms
+from flask_idem.core.keeper import current_keeper
 from flask_idem.core.keyspace import Keyspace
 from flask_idem.core.pointers import Pointer
 from flask_idem.core.record import Record
@@ -26,33 +29,35 @@ class Listener:
         self.outcomes.append(outcome)
 
 
-class Request(Claim):
-    def __init__(
-        self,
+def Request(
+    store,
+    name="idem:a",
+    *,
+    body=b"body",
+    caller=b"ann",
+    ttl=3600,
+    lease=600,
+    created=0.0,
+    pointer=None,
+    verifier="",
+    **terms,
+):
+    return _Request(
+        Keyspace(store),
         store,
-        name="idem:a",
-        *,
-        body=b"body",
-        caller=b"ann",
-        ttl=3600,
-        lease=600,
-        created=0.0,
-        pointer=None,
-        verifier="",
-        **terms,
-    ):
-        super().__init__(
-            Keyspace(store),
-            name,
-            Record("key", "POST", "/orders", body, (caller,), created),
-            matches=lambda proofs: caller in proofs,
-            pointers=[Pointer(store, pointer, is_of_request=True, verifier=verifier)] if pointer else [],
-            terms=Terms(ttl, lease, **terms),
-            listener=Listener(),
-            work=Work(),
-        )
-        self._crashed = False
-        self._renewal = threading.Lock()
+        name,
+        Record("key", "POST", "/orders", body, (caller,), created),
+        matches=lambda proofs: caller in proofs,
+        pointers=[Pointer(store, pointer, is_of_request=True, verifier=verifier)] if pointer else [],
+        terms=Terms(ttl, lease, **terms),
+        listener=Listener(),
+        work=Work(),
+    )
+
+
+class _Request(Claim):
+    _crashed: bool = False
+    _renewal: object = msgspec.field(default_factory=threading.Lock)
 
     def answer(self, response=b"created"):
         self.complete(Answer(201, response))
@@ -71,7 +76,7 @@ class Request(Claim):
 
     def crash(self):
         """No renewal lands afterwards, not even one that the keeper has already started."""
-        self._keeper.drop(self)
+        current_keeper().leases.discard(self)
         with self._renewal:
             self._crashed = True
 
@@ -81,7 +86,7 @@ class Request(Claim):
 
 def running(store, name="idem:a", **options):
     request = Request(store, name, **options)
-    assert request.acquire() is Verdict.RUN
+    assert request.acquire() == "run"
     return request
 
 
@@ -92,12 +97,12 @@ def verdict(store, name="idem:a", **options):
 def replayed(store, name="idem:a"):
     request = Request(store, name)
     # Some stores are sent a completion without a wait for its reply.
-    wait_until(lambda: request.acquire() is Verdict.DONE, "the replay", seconds=10)
+    wait_until(lambda: request.acquire() == "done", "the replay", seconds=10)
     return request.found.response
 
 
 def wait_for_lapse(store, name="idem:a"):
-    wait_until(lambda: verdict(store, name) is Verdict.UNKNOWN, "the lease to lapse")
+    wait_until(lambda: verdict(store, name) == "unknown", "the lease to lapse")
 
 
 def without_hanging(function):

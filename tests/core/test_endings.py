@@ -1,12 +1,14 @@
 """Every cell of the table of endings, under each option that bears on it."""
 
+from dataclasses import replace
+
 import pytest
 
 from flask_idem.core.endings import Effect, Ending, Fate, Terms, fate_of
 
 DEFAULT = Terms(3600, 30)
-RELEASE = DEFAULT._replace(on_error=Fate.GIVE_BACK)
-RESUMABLE = DEFAULT._replace(resumable=True)
+RELEASE = replace(DEFAULT, on_error=Fate.GIVE_BACK)
+RESUMABLE = replace(DEFAULT, resumable=True)
 FATES = {"store": Fate.STORE, "back": Fate.GIVE_BACK, "hold": Fate.HOLD, "crash": Fate.ABANDON}
 
 # A row for each ending; a column for each of: released, rolled back, nothing seen, work done, kept.
@@ -21,7 +23,7 @@ TABLES = {
         back back  back  store store
         back back  back  hold  hold
         back back  crash crash hold"""),
-    "on_error=hold, stated": (DEFAULT._replace(on_rollback=Fate.HOLD), False, """
+    "on_error=hold, stated": (replace(DEFAULT, on_rollback=Fate.HOLD), False, """
         back store store store store
         back back  back  store store
         back hold  hold  hold  hold
@@ -31,7 +33,7 @@ TABLES = {
         back back  back  store store
         back back  crash crash hold
         back back  crash crash hold"""),
-    "on_duplicate=200": (DEFAULT._replace(on_refusal=Fate.HOLD), False, """
+    "on_duplicate=200": (replace(DEFAULT, on_refusal=Fate.HOLD), False, """
         back store store store store
         back back  back  hold  hold
         back back  hold  hold  hold

@@ -13,7 +13,6 @@ from flask_sqlalchemy import SQLAlchemy
 
 from flask_idem import Idempotency, idempotent
 from flask_idem.core import keeper
-from flask_idem.core.claim import Verdict
 from flask_idem.core.record import FORMAT, pack
 from flask_idem.stores import SQLAlchemyStore, SQLiteStore, StoreError, StoreFullError
 from flask_idem.stores.summary import TOKEN_BYTES
@@ -61,14 +60,14 @@ def test_a_refused_claim_is_an_error_until_the_store_is_back(remote):
         request.acquire()
     assert request.listener.failures[0][0] == "insert"
     remote.proxy.accept()
-    assert verdict(remote.store) is Verdict.RUN
+    assert verdict(remote.store) == "run"
 
 
 def test_a_frozen_store_is_an_error_and_the_late_claim_is_taken_back(remote):
     remote.server.freeze()
     assert isinstance(without_hanging(Request(remote.store).acquire), StoreError)
     remote.server.thaw()
-    wait_until(lambda: verdict(remote.store) is Verdict.RUN, "the key to be free")
+    wait_until(lambda: verdict(remote.store) == "run", "the key to be free")
 
 
 def test_a_store_that_is_frozen_before_the_first_call_is_an_error(remote):
@@ -89,13 +88,13 @@ def test_a_claim_whose_reply_never_comes_is_taken_back(remote):
     remote.proxy.drop_next_reply(remote.claim)
     with pytest.raises(StoreError):
         verdict(remote.store)
-    wait_until(lambda: verdict(remote.direct) is Verdict.RUN, "the key to be free")
+    wait_until(lambda: verdict(remote.direct) == "run", "the key to be free")
 
 
 def test_a_claim_that_is_sent_again_after_a_cut_wins(remote):
     remote.proxy.drop_next_reply(remote.claim, cut=True)
-    assert verdict(remote.store) is Verdict.RUN
-    assert verdict(remote.direct) is Verdict.IN_PROGRESS
+    assert verdict(remote.store) == "run"
+    assert verdict(remote.direct) == "in_progress"
 
 
 @pytest.mark.parametrize("cut", [False, True], ids=["timeout", "cut"])
@@ -114,24 +113,25 @@ def test_failed_endings_are_written_in_the_background(remote):
     answered.answer()
     released.release()
     wait_until(lambda: len(answered.listener.failures) > 1, "a retry")
-    assert verdict(remote.direct) is verdict(remote.direct, "idem:b") is Verdict.IN_PROGRESS
+    assert verdict(remote.direct) is verdict(remote.direct, "idem:b") == "in_progress"
     remote.proxy.accept()
     assert (answered.settled(), released.settled()) == (["stored"], ["released"])
     assert replayed(remote.direct) == b"created"
-    assert verdict(remote.direct, "idem:b") is Verdict.RUN
+    assert verdict(remote.direct, "idem:b") == "run"
 
 
 EXITING = """
 import sys
 from flask_idem.core import keeper
 from flask_idem.stores.urls import store_from_url
-from tests.core.claims import running, wait_until
+from tests.core.claims import running
 
-keeper._RETRY_SECONDS = keeper._IDLE_SECONDS = 600
+keeper._ROUND_SECONDS = 600
 request = running(store_from_url(sys.argv[1], "."))
 print(flush=True), input()
 request.answer()
-print(len(wait_until(lambda: request.listener.failures)), flush=True), input()
+request.store.collect()
+print(len(request.listener.failures), flush=True), input()
 """
 
 
@@ -152,7 +152,7 @@ def test_a_restarted_database_still_has_its_keys(request, new_store_url, open_st
     store = open_store(new_store_url(kind))
     claim = running(store)
     request.getfixturevalue(SERVERS[kind][0]).restart()
-    assert verdict(store) is Verdict.IN_PROGRESS
+    assert verdict(store) == "in_progress"
     claim.answer()
     assert replayed(store) == b"created"
 
@@ -230,7 +230,7 @@ def test_a_full_memcached_replays_and_releases_and_keeps_its_claims(start_server
         verdict(store, "idem:new")
     assert replayed(store) == b"created"
     answered.answer(bytes(1000))
-    assert verdict(store, "idem:b") is Verdict.IN_PROGRESS
+    assert verdict(store, "idem:b") == "in_progress"
     released.release()
     assert released.listener.outcomes == ["released"]
 
@@ -281,7 +281,7 @@ def test_a_response_that_the_store_will_never_take_is_kept_without_its_body(new_
 def test_a_record_that_cannot_be_read_is_never_a_miss(store, damage):
     value = damage(pack(TOKEN, Request(store).record))
     store.insert("idem:a", value, 3600)
-    assert verdict(store, rerun=True, recover=True) is Verdict.UNREADABLE
+    assert verdict(store, rerun=True, recover=True) == "unreadable"
     assert store.read("idem:a").value == value
 
 
@@ -305,7 +305,7 @@ def test_the_queue_is_bounded_and_refused_claims_take_no_room_from_responses(out
             request.answer(bytes(1000))
         proxy.accept()
         assert [request.settled() for request in requests] == [["stored"], ["stored"], ["lost"]]
-        assert verdict(store, requests[2].name) is Verdict.IN_PROGRESS
+        assert verdict(store, requests[2].name) == "in_progress"
         keeper.current_keeper().flush()
 
 
@@ -319,7 +319,7 @@ def test_a_write_is_given_up_once_the_key_would_have_expired(outage):
 
 def test_a_flush_ends_and_says_what_it_could_not_write(caplog):
     stuck = threading.Event()
-    keeper.current_keeper().finish(keeper.Chore(lambda: stuck.wait(60) and None, deadline=float("inf")))
+    keeper.current_keeper().endings.add(keeper.Chore(lambda: stuck.wait(60) and None, deadline=float("inf")))
     without_hanging(lambda: keeper.current_keeper().flush(0.1))
     stuck.set()
     assert "1 finished requests could not be written" in caplog.text

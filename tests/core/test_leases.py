@@ -11,7 +11,7 @@ from unittest.mock import DEFAULT, Mock
 import pytest
 from freezegun import freeze_time
 
-from flask_idem.core.claim import ClaimLostError, Verdict
+from flask_idem.core.claim import ClaimLostError
 from flask_idem.core.keeper import current_keeper
 from flask_idem.core.sweeper import BATCH, Sweeper
 from flask_idem.stores import MemoryStore, RedisStore, SQLiteStore
@@ -36,7 +36,7 @@ def test_a_live_claim_outlasts_the_lease_of_a_dead_one(store):
     live = running(store, lease=1)
     running(store, "idem:dead", lease=1).crash()
     wait_for_lapse(store, "idem:dead")
-    wait_until(lambda: verdict(store) is Verdict.IN_PROGRESS, "a renewal")
+    wait_until(lambda: verdict(store) == "in_progress", "a renewal")
     live.answer()
     assert replayed(store) == b"created"
 
@@ -48,8 +48,8 @@ def test_a_running_claim_outlasts_its_ttl():
         for _ in range(100):
             clock.tick(10)
             request.renew()
-        assert verdict(store) is Verdict.IN_PROGRESS
-        assert verdict(store, "idem:rotated", pointer="idem:pointer") is Verdict.IN_PROGRESS
+        assert verdict(store) == "in_progress"
+        assert verdict(store, "idem:rotated", pointer="idem:pointer") == "in_progress"
 
 
 @pytest.mark.parametrize("successor", [False, True], ids=["forgotten", "taken over"])
@@ -61,7 +61,7 @@ def test_a_renewal_that_finds_its_claim_lost_says_so_at_once(successor):
         running(store)
     request.renew()
     assert request.listener.outcomes == ["lost"]
-    assert verdict(store) is Verdict.IN_PROGRESS
+    assert verdict(store) == "in_progress"
     with pytest.raises(ClaimLostError):
         request.save()
     request.answer()
@@ -88,7 +88,7 @@ def test_a_renewal_that_failed_is_tried_again(new_store_url, open_store, redis_s
         direct = open_store(url)
         wait_for_lapse(direct)
         proxy.accept()
-        wait_until(lambda: verdict(direct) is Verdict.IN_PROGRESS, "a renewal")
+        wait_until(lambda: verdict(direct) == "in_progress", "a renewal")
     assert request.listener.failures[0][0] == "replace"
 
 
@@ -111,13 +111,13 @@ def test_a_late_owner_cannot_touch_its_successor(store):
     successors = [Request(store, name, rerun=True) for name in names]
     for successor in successors:
         wait_for_lapse(store, successor.name)
-        assert Request(store, successor.name, body=b"other", rerun=True).acquire() is Verdict.REUSED
-        assert Request(store, successor.name, caller=b"bob", rerun=True).acquire() is Verdict.UNPROVEN
-        assert (successor.acquire(), successor.record.attempt) == (Verdict.RUN, 2)
+        assert Request(store, successor.name, body=b"other", rerun=True).acquire() == "reused"
+        assert Request(store, successor.name, caller=b"bob", rerun=True).acquire() == "unproven"
+        assert (successor.acquire(), successor.record.attempt) == ("run", 2)
     late[0].answer(b"late")
     late[1].release()
     assert [request.settled() for request in late] == [["lost"], ["lost"]]
-    assert [verdict(store, name) for name in names] == [Verdict.IN_PROGRESS] * 2
+    assert [verdict(store, name) for name in names] == ["in_progress"] * 2
 
 
 def test_a_takeover_that_went_unconfirmed_is_not_taken_for_a_fresh_claim():
@@ -127,7 +127,7 @@ def test_a_takeover_that_went_unconfirmed_is_not_taken_for_a_fresh_claim():
     # The write lands but is reported as refused, and the next read misses the row, as SQL Server's can.
     store.replace.side_effect = lambda *args: not memory.replace(*args)
     store.read.side_effect = [DEFAULT, None, DEFAULT]
-    assert verdict(store, recover=True) is Verdict.IN_PROGRESS
+    assert verdict(store, recover=True) == "in_progress"
 
 
 def test_fast_requests_start_no_thread_and_make_two_store_calls(monkeypatch):
@@ -137,7 +137,7 @@ def test_fast_requests_start_no_thread_and_make_two_store_calls(monkeypatch):
     for number in range(100):
         running(store, f"idem:{number}").answer()
     assert (len(store.method_calls), start.call_count) == (200, 0)
-    assert not current_keeper()._leases
+    assert not current_keeper().leases
 
 
 @pytest.mark.slow
@@ -192,7 +192,7 @@ first = store.read("idem:slow").value
 
 def send(name):
     request = Request(store, name)
-    if request.acquire() is Verdict.RUN:
+    if request.acquire() == "run":
         gevent.sleep(0.01)
         request.answer(name.encode())
         return 1
@@ -223,7 +223,7 @@ def test_hosts_whose_clocks_differ_by_a_minute_agree_on_a_lease(new_store_url, o
             return action()
 
     on_host(-60, lambda: running(store, lease=30, created=time.time()).crash())
-    assert on_host(60, lambda: verdict(store, rerun=True, recover=True)) is Verdict.IN_PROGRESS
+    assert on_host(60, lambda: verdict(store, rerun=True, recover=True)) == "in_progress"
 
 
 @pytest.mark.parametrize("kind", ["memory", "sqlite", "postgresql", "mariadb", "sqlalchemy-sqlite"])
@@ -253,7 +253,7 @@ def test_the_memory_store_follows_freezegun(days):
         assert replayed(store) == b"created"
         clock.tick(2)
         assert store.purge(BATCH) == 1
-        assert verdict(store) is Verdict.RUN
+        assert verdict(store) == "run"
 
 
 def test_the_keeper_lets_go_of_a_lease_that_it_no_longer_holds():
@@ -265,8 +265,8 @@ def test_the_keeper_lets_go_of_a_lease_that_it_no_longer_holds():
 
     keeper, lease = current_keeper(), Lease()
     held = weakref.ref(lease)
-    keeper.hold(lease)
+    keeper.leases.add(lease)
     wait_until(lambda: held().renew_at, "a renewal")
-    keeper.drop(lease)
+    keeper.leases.discard(lease)
     del lease
     assert wait_until(lambda: held() is None, "the lease to be freed", seconds=20)

@@ -11,10 +11,10 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 
-from flask_idem.core import claim, endings, outages, pages, pointers, steps
+from flask_idem.core import endings, outages, pages, pointers, steps
 from flask_idem.core.claim import Answer, Claim, ClaimLostError
 from flask_idem.core.endings import Effect, Ending, Fate, Terms
-from flask_idem.core.keeper import Keeper
+from flask_idem.core.keeper import Keeper, keepers
 from flask_idem.core.keyspace import Keyspace
 from flask_idem.core.pointers import Pointer
 from flask_idem.core.record import TOKEN_BYTES, Record, data_of, unpack
@@ -157,8 +157,8 @@ class Promises:
         self.keyspace = Keyspace(self.network)
         self.workers, self.chores, self.repairs = [], [], []
         # The rules play the keeper's part, so that its work comes at any moment.
-        keeper = SimpleNamespace(hold=id, drop=id, finish=self.queue, tidy=self.queue, new_owner=Keeper().new_owner)
-        monkeypatch.setattr(claim, "current_keeper", lambda: keeper)
+        keepers[os.getpid()] = keeper = Keeper()
+        keeper.endings = keeper.tidying = SimpleNamespace(add=self.queue)
         monkeypatch.setattr(outages.logger, "disabled", True)
         monkeypatch.setattr(steps, "transaction_obstacle", lambda store: None)
 
@@ -192,6 +192,7 @@ class Promises:
         terms = Terms(TTL, LEASE, **POLICIES[policy])
         own = Claim(
             self.keyspace,
+            self.network,
             sender.name,
             Record("key", "POST", "/", body, (caller,), 0.0),
             matches=lambda proofs: caller in proofs,
@@ -207,12 +208,12 @@ class Promises:
                 raise AssertionError(f"An error, where the model has {expected.arrive()}.") from None
             self.repairs.append((self.chores.pop(), expected.give_back))
             return
-        assert verdict.name == expected.arrive()
-        if verdict.name == "DONE":
+        assert verdict.upper() == expected.arrive()
+        if verdict == "done":
             assert own.response() == expected.held.response
-        elif verdict.name in ("RUN", "RECOVER"):
+        elif verdict in ("run", "recover"):
             assert not any(self.model.repeats(expected, earlier) for earlier in self.model.kept)
-            self.workers.append(Worker(Run(own, verdict), expected))
+            self.workers.append(Worker(Run(own, verdict == "recover"), expected))
 
     def act(self, dice):
         worker, action = dice.choice(self.workers), dice.choice(["keep", "release", "commit"])
@@ -230,7 +231,7 @@ class Promises:
             run.release()
             expected.release()
         else:
-            run.work.commits += 1
+            run.claim.work.commits += 1
             expected.committed = True
 
     def step(self, dice):
@@ -238,7 +239,9 @@ class Promises:
         expected = worker.expected
         if worker.flow:
             self.leave_step(worker, dice)
-        elif worker.run.terms.allows_steps and not (expected.halted or expected.cut_off or expected.position == STEPS):
+        elif worker.run.claim.terms.allows_steps and not (
+            expected.halted or expected.cut_off or expected.position == STEPS
+        ):
             self.enter_step(worker, dice)
 
     def enter_step(self, worker, dice):

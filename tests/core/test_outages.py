@@ -60,4 +60,4 @@ def test_failing_chores_back_off_together_and_all_run_once_the_store_is_back():
         write.side_effect = None
         clock.tick(1)
         backlog.work()
-    assert len(backlog) == 0
+    assert backlog.count == 0

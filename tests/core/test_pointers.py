@@ -2,7 +2,6 @@
 
 import pytest
 
-from flask_idem.core.claim import Verdict
 from flask_idem.stores import MemoryStore
 
 from .claims import running, verdict
@@ -12,11 +11,11 @@ POINTER = "idem:pointer"
 
 def test_a_rotated_key_waits_for_the_first_try_and_runs_if_that_is_declined(store):
     first = running(store, pointer=POINTER)
-    assert verdict(store, "idem:rotated", pointer=POINTER) is Verdict.IN_PROGRESS
+    assert verdict(store, "idem:rotated", pointer=POINTER) == "in_progress"
     first.release()
     assert [store.read(name) for name in ("idem:a", "idem:rotated", POINTER)] == [None] * 3
     running(store, "idem:rotated", pointer=POINTER).hold()
-    assert verdict(store, pointer=POINTER) is Verdict.ELSEWHERE
+    assert verdict(store, pointer=POINTER) == "elsewhere"
 
 
 @pytest.mark.parametrize("verifier", ["", "jwt"], ids=["unverified", "verified in another way"])
@@ -26,4 +25,4 @@ def test_a_shared_pointer_stands_for_the_user_who_has_run(verifier, declined):
     users = [running(store, name, pointer=POINTER, verifier="login") for name in ("idem:ann", "idem:bob")]
     users.pop(declined).release()
     users.pop().answer()
-    assert verdict(store, "idem:retry", pointer=POINTER, verifier=verifier) is Verdict.ELSEWHERE
+    assert verdict(store, "idem:retry", pointer=POINTER, verifier=verifier) == "elsewhere"

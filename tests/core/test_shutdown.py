@@ -20,7 +20,7 @@ def make_app():
 def owe_a_write():
     write = Chore(lambda: print("written", flush=True), deadline=time.monotonic() + 600)
     write.not_before = write.deadline  # So that only a flush runs it.
-    current_keeper().finish(write)
+    current_keeper().endings.add(write)
 """
 START = IMPORTS + "make_app()\n"
 TERMINATE = "owe_a_write(); os.kill(os.getpid(), signal.SIGTERM)\n"

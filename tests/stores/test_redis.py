@@ -1,3 +1,4 @@
+import math
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -126,7 +127,7 @@ def test_a_large_value_is_kept_for_a_user_who_may_not_rename(server):
 def test_listing_unfinished_keys_fetches_no_response(server):
     store = RedisStore(server.url)
     for state in ("done", "unknown"):
-        fields = ["key", "POST", "/", b"", [], 0.0, state, 1, 0.0, 201, bytes(10**6 * (state == "done"))]
+        fields = ["key", "POST", "/", b"", [], 0.0, state, 1, math.inf, 201, bytes(10**6 * (state == "done"))]
         store.insert(f"idem:{state}", CLAIM + b"\x01" + msgspec.msgpack.encode(fields), 60)
     assert [name for name, _ in store.scan_unfinished("idem:")] == ["idem:unknown"]
     assert admin(server).info()["total_net_output_bytes"] < 50_000
@@ -137,7 +138,7 @@ def test_listing_unfinished_keys_fetches_no_response(server):
 def test_only_its_state_says_that_a_record_is_done(server, path, later_fields):
     store = RedisStore(server.url)
     for state in ("running", "unknown", "released", "done"):
-        fields = ["done", "POST", path, b"\xa4done", [b"proof"], 0.0, state, 1, 0.0, 201, *["done"] * later_fields]
+        fields = ["done", "POST", path, b"\xa4done", [b"proof"], 0.0, state, 1, math.inf, 201, *["done"] * later_fields]
         store.insert(state, CLAIM + b"\x02" + msgspec.msgpack.encode(fields), 60)
     assert dict(store.scan_unfinished("")).keys() == {"running", "unknown", "released"}
 

@@ -427,9 +427,9 @@ def test_a_stream_that_is_dropped_unclosed_stops_being_renewed(app, cover):
     cover(lambda: iter("ab"))
     environ = EnvironBuilder(method="POST", headers={"Idempotency-Key": "k"}).get_environ()
     stream = app(environ, lambda *args: None)
-    assert len(current_keeper()._leases) == 1
+    assert len(current_keeper().leases) == 1
     del stream
-    assert len(current_keeper()._leases) == 0
+    assert len(current_keeper().leases) == 0
 
 
 @pytest.mark.parametrize("ending", [lambda: "ok", lambda: ("no", 400), lambda: ("no", 500)])

@@ -11,7 +11,15 @@ from flask_cors import CORS
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy import orm
 
-from flask_idem import RUN_AGAIN, ConfigurationError, Idempotency, IdempotencyError, current_claim, idempotent, plans
+from flask_idem import (
+    RUN_AGAIN,
+    ConfigurationError,
+    Idempotency,
+    IdempotencyError,
+    admission,
+    current_claim,
+    idempotent,
+)
 from flask_idem.stores import SQLAlchemyStore
 from flask_idem.testing import crash, race
 
@@ -25,7 +33,7 @@ def fail():
 
 
 @pytest.fixture
-def open_shop(tmp_path):
+def open_shop(tmp_path, patient_stores):
     shops = []
 
     def open_shop(url, *, engine_options=None, **options):
@@ -233,7 +241,7 @@ def test_no_view_runs_once_a_wait_for_a_pointer_has_undone_its_hooks(
     shop, waiting, rivals = open_shop(new_store_url(kind), transaction=True), threading.Event(), []
     shop.app.before_request(lambda: shop.db.session.execute(sa.insert(shop.Order)).close() if has_hook else None)
     # The rival's first pause lasts until the first request is over.
-    monkeypatch.setattr(plans, "sleep", lambda seconds: waiting.set() or first_is_over.wait(30))
+    monkeypatch.setattr(admission, "sleep", lambda seconds: waiting.set() or first_is_over.wait(30))
     first_is_over = threading.Event()
 
     def post(api_key):

@@ -75,7 +75,7 @@ def test_a_waiter_checks_the_record_again(monkeypatch, runs, successor, expected
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(send, app.test_client())
         assert started.wait(30)
-        monkeypatch.setattr("flask_idem.plans.sleep", pause)
+        monkeypatch.setattr("flask_idem.admission.sleep", pause)
         assert fate(send(app.test_client())) == expected
 
 

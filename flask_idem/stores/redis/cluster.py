@@ -10,7 +10,6 @@ from typing import Any
 from ..pool import Pool
 from .checks import refusal
 from .clients import bounded_cluster
-from .line import Command, RedisLine, pool_to
 
 
 class Cluster:
@@ -18,24 +17,25 @@ class Cluster:
 
     can_finish = False
 
-    def __init__(self, client: Any, timeout: float) -> None:
+    def __init__(self, client: Any, timeout: float, pool_to: Callable[[Any], Pool[Any]]) -> None:
         # A client connects as it is made, and has locks that a fork could leave taken. So each process makes its own.
         self._client_of = cache(lambda pid: bounded_cluster(client, timeout))
-        self._pools: dict[str, Pool[RedisLine]] = {}
-        self._timeout = timeout
+        self._pools: dict[str, Pool[Any]] = {}
+        self._pool_to = pool_to
 
     def run(self, operation: Callable[..., Any], *args: object) -> Any:
         return operation(self, *args)
 
-    def exchange(self, command: Command, wait: Command | None = None) -> list[Any]:
+    def exchange(self, commands: Any) -> list[Any]:
+        command, *wait = commands
         client = self._client_of(os.getpid())
         name = command[3] if command[0] == "EVAL" else command[1]
         if wait:
             # WAIT counts the writes of its own connection, so both go on a line of ours. That follows no redirect, so a
             # cheap read first brings the client's map up to date.
-            self.exchange(("PTTL", name))
+            self.exchange([("PTTL", name)])
             pool = self._pool(client.get_node_from_key(name))
-            return list(pool.run(RedisLine.exchange, command, wait))
+            return list(pool.run(lambda line: line.exchange(commands)))
         try:
             # A client that is told the node does not send the command again after a timeout. Without get=True, it
             # would turn the reply to SET into a bool.
@@ -44,7 +44,7 @@ class Cluster:
             self.can_finish = False
             return [refusal(error)]
 
-    def primaries(self) -> list[Pool[RedisLine]]:
+    def primaries(self) -> list[Pool[Any]]:
         client = self._client_of(os.getpid())
         client.nodes_manager.initialize()  # A node may have joined since the last redirect.
         return [self._pool(node) for node in client.get_primaries()]
@@ -54,9 +54,9 @@ class Cluster:
             pool.close()
         self._client_of.cache_clear()  # A client closes its connections when it is collected.
 
-    def _pool(self, node: Any) -> Pool[RedisLine]:
+    def _pool(self, node: Any) -> Pool[Any]:
         if node.name not in self._pools:
             client = self._client_of(os.getpid())
             client_to = getattr(client, "get_valkey_connection", None) or client.get_redis_connection
-            self._pools[node.name] = pool_to(client_to(node), self._timeout)
+            self._pools[node.name] = self._pool_to(client_to(node))
         return self._pools[node.name]

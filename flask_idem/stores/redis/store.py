@@ -1,23 +1,27 @@
-"""The store's operations as Redis commands."""
+"""The store's operations as Redis commands, on connections of its own."""
 
 from __future__ import annotations
 
 import inspect
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 from urllib.parse import parse_qs
 
-from ..base import Entry, Finding, Found, Store, StoreError, Then, Write
-from ..pool import Pool
+from hiredis import pack_command
+
+from ..base import Entry, Finding, Found, Store, StoreError, StoreFullError, Then, Write
+from ..pool import Line, Pool, is_a
 from ..summary import TOKEN_BYTES, is_unfinished
-from .checks import NO_SCRIPTS, QUESTIONS, ReplicaError, judge
-from .clients import client_from_url
+from .checks import NO_SCRIPTS, QUESTIONS, ReplicaError, judge, refusal
+from .clients import client_from_url, connect
 from .cluster import Cluster
-from .line import Command, RedisLine, call, pool_to
 from .scan import STAGED, batches, may_be_unfinished
+
+Command = tuple[Any, ...]
 
 # Scripts are sent whole every time. They are short, and so a restart, failover or SCRIPT FLUSH needs no handling.
 _IF_OWNED = f"#!lua flags=allow-oom\nif redis.call('GETRANGE',KEYS[1],0,{TOKEN_BYTES - 1})==ARGV[1] then "
@@ -52,51 +56,43 @@ class RedisStore(Store):
         if inspect.iscoroutinefunction(getattr(client, "execute_command", None)):
             raise TypeError("RedisStore can't use an asyncio client. Give it a URL, or a redis.Redis.")
         self._is_cluster = hasattr(client, "nodes_manager")
-        self._server = Cluster(client, timeout) if self._is_cluster else pool_to(client, timeout)
+        pool_to = partial(_pool_to, timeout=timeout)
+        self._server = Cluster(client, timeout, pool_to) if self._is_cluster else pool_to(client)
         self._replicas = wait_for_replicas
         #: What follows each write that the replicas must confirm.
         self._wait = [("WAIT", wait_for_replicas, math.ceil(timeout * 800))] if wait_for_replicas else []
         self.defers = not (wait_for_replicas or self._is_cluster)
 
     def insert(self, name: str, value: bytes, ttl: float) -> bytes | None:
-        existing: bytes | None = self._server.run(self._insert, [(name, value, ttl)])[0]
-        return existing
+        return self._insert([(name, value, ttl)])[0]
 
     def insert_pair(self, first: Write, second: Write) -> Found:
-        if self._is_cluster:
-            return super().insert_pair(first, second)
-        return tuple(self._server.run(self._insert, [first, second]))
+        return super().insert_pair(first, second) if self._is_cluster else self._insert([first, second])
 
     def insert_and_read(self, write: Write, other: str) -> Found:
-        if self._is_cluster:
-            return super().insert_and_read(write, other)
-        return tuple(self._server.run(self._insert, [write], ("GET", other)))
+        return super().insert_and_read(write, other) if self._is_cluster else self._insert([write], ("GET", other))
 
     def read(self, name: str) -> Entry | None:
-        [reply] = self._server.run(call, ("EVAL", _READ, 1, name))
-        return reply and _entry(*reply)
+        return _entry(self._call(("EVAL", _READ, 1, name))[0])
 
     def replace(self, name: str, token: bytes, value: bytes, ttl: float) -> bool:
         # Staging fails on a full server, where the plain script still works.
         if len(value) >= _LARGE and self.defers:
-            _, promoted = self._server.run(RedisLine.exchange, *_staged(name, token, value, ttl))
+            _, promoted = self._server.run(_Line.exchange, _staged(name, token, value, ttl))
             if promoted == 1:
                 return True
-        replies = self._server.run(call, _replacement(name, token, value, ttl), *self._wait)
+        replies = self._call(_replacement(name, token, value, ttl), *self._wait)
         self._require_replicas(replies)
         return bool(replies[0])
 
     def replace_soon(self, name: str, token: bytes, value: bytes, ttl: float, then: Then) -> bool:
-        if not self.defers:
-            return False
-        if len(value) >= _LARGE:
-            self._server.run(RedisLine.defer, then, *_staged(name, token, value, ttl))
-        else:
-            self._server.run(RedisLine.defer, then, _replacement(name, token, value, ttl))
-        return True
+        if self.defers:
+            write = name, token, value, ttl
+            self._server.run(_Line.defer, [_replacement(*write)] if len(value) < _LARGE else _staged(*write), then)
+        return self.defers
 
     def delete(self, name: str, token: bytes) -> bool:
-        return bool(self._server.run(call, ("EVAL", _DELETE, 1, name, token))[0])
+        return bool(self._call(("EVAL", _DELETE, 1, name, token))[0])
 
     def collect(self) -> None:
         if isinstance(self._server, Pool):
@@ -104,14 +100,14 @@ class RedisStore(Store):
 
     def scan(self, prefix: str, *, unfinished: bool = False) -> Iterator[tuple[str, Entry]]:
         for primary in self._primaries():
-            for names in batches(partial(primary.run, call), prefix):
+            exchange = partial(primary.run, _Line.exchange)
+            for names in batches(partial(primary.run, _call), prefix):
                 if unfinished:  # The first bytes show most records to be done, so their responses are not fetched.
-                    heads = primary.run(RedisLine.exchange, *[("GETRANGE", name, 0, _HEAD_BYTES) for name in names])
-                    names = [name for name, head in zip(names, heads, strict=True) if may_be_unfinished(head)]
-                replies = primary.run(RedisLine.exchange, *[("EVAL", _READ, 1, name) for name in names])
-                for name, reply in zip(names, replies, strict=True):
+                    heads = exchange([("GETRANGE", name, 0, _HEAD_BYTES) for name in names])
+                    names = list(compress(names, map(may_be_unfinished, heads)))
+                for name, reply in zip(names, exchange([("EVAL", _READ, 1, name) for name in names]), strict=True):
                     # An error means that the name has just moved to another node of a Cluster.
-                    entry = self.read(name) if isinstance(reply, Exception) else reply and _entry(*reply)
+                    entry = self.read(name) if isinstance(reply, Exception) else _entry(reply)
                     if entry and (not unfinished or is_unfinished(entry.value)):
                         yield name, entry
 
@@ -122,7 +118,7 @@ class RedisStore(Store):
         findings: list[Finding] = []
         for primary in self._primaries():
             try:
-                findings += judge(primary.run(RedisLine.exchange, *QUESTIONS), self._is_cluster)
+                findings += judge(primary.run(_Line.exchange, QUESTIONS), self._is_cluster)
             except ReplicaError as error:
                 findings.append(Finding(str(error)))
         return list(dict.fromkeys(findings))
@@ -130,29 +126,92 @@ class RedisStore(Store):
     def close(self) -> None:
         self._server.close()
 
-    def _insert(self, line: RedisLine, writes: list[Write], *reads: Command) -> list[Any]:
+    def _call(self, *commands: Command) -> list[Any]:
+        replies: list[Any] = self._server.run(_call, commands)
+        return replies
+
+    def _insert(self, writes: list[Any], *reads: Command) -> Found:
         commands = []
         for name, value, ttl in writes:
-            commands.append(("SET", name, value, b"NX", b"GET", b"PX", math.ceil(ttl * 1000)))
-        if not line.can_finish:
-            # No view may run whose response could not be recorded. No value has this token, so nothing is written.
-            [reply] = line.exchange(_replacement(name, b"-", b"", 1))
-            if type(reply).__name__ in ("ResponseError", "NoPermissionError"):
-                raise StoreError(NO_SCRIPTS.format(reply))
-            if isinstance(reply, Exception):
-                raise reply
-            line.can_finish = True
-        replies = call(line, *commands, *reads, *self._wait)
+            commands.append((b"SET", name, value, b"NX", b"GET", b"PX", math.ceil(ttl * 1000)))
+        replies = self._server.run(_call, [*commands, *reads, *self._wait], name)
         if self._wait and replies[0] in (None, writes[0][1]):  # A replay needs no replica.
             self._require_replicas(replies)
-        return replies[:2]
+        return tuple(replies[:2])
 
     def _require_replicas(self, replies: list[Any]) -> None:
         if self._wait and replies[-1] < self._replicas:
             raise StoreError(f"Only {replies[-1]} of {self._replicas} Redis replicas confirmed the write.")
 
-    def _primaries(self) -> list[Pool[RedisLine]]:
+    def _primaries(self) -> list[Pool[_Line]]:
         return self._server.primaries() if isinstance(self._server, Cluster) else [self._server]
+
+
+class _Line(Line):
+    """One connection of redis-py or valkey-py."""
+
+    def __init__(self, client: Any, timeout: float) -> None:
+        super().__init__()
+        #: This connection has been seen to run the script that ends a claim.
+        self.can_finish = False
+        self._connection = connect(client, timeout)
+
+    def exchange(self, commands: Sequence[Command]) -> list[Any]:
+        """The replies, after one wait. A refusal is returned as its exception."""
+        self._connection.send_packed_command([b"".join(map(pack_command, commands))], False)
+        return self.settle(len(commands))
+
+    def defer(self, commands: list[Command], then: Then) -> None:
+        """The write has landed if the last command answers 1."""
+        self._connection.send_packed_command(list(map(pack_command, commands)), False)
+        if len(commands) > 1:
+            # A large value is still leaving. If the worker died with a reply unread, the system would drop the rest.
+            self.settle()
+            self.owed.append((lambda landed: None, None))
+        self.owed.append((then, None))
+
+    def settle(self, expected: int = 0) -> list[Any]:
+        """Read the replies to the owed writes, which come first, and then return the ``expected`` ones."""
+        replies = []
+        owed = self.owed
+        for _ in range(len(owed) + expected):
+            try:
+                reply = self._connection.read_response(True)
+            except Exception as error:
+                reply = refusal(error)
+                self.can_finish &= isinstance(reply, StoreFullError)  # Otherwise the user's rights may have changed.
+            if owed:
+                owed.popleft()[0](reply == 1)
+            else:
+                replies.append(reply)
+        return replies
+
+    def close(self) -> None:
+        self._connection.disconnect()
+        super().close()
+
+
+def _pool_to(client: Any, timeout: float) -> Pool[_Line]:
+    return Pool(
+        partial(_Line, client, timeout), lambda error: is_a(error, "ConnectionError", "TimeoutError", "ReplicaError")
+    )
+
+
+def _call(line: _Line, commands: Sequence[Command], claimed: str = "") -> list[Any]:
+    """The replies. A refusal is raised. ``claimed`` is a name that the commands claim."""
+    if claimed and not line.can_finish:
+        # No view may run whose response could not be recorded. No value has this token, so nothing is written.
+        [reply] = line.exchange([_replacement(claimed, b"-", b"", 1)])
+        if type(reply).__name__ in ("ResponseError", "NoPermissionError"):
+            raise StoreError(NO_SCRIPTS.format(reply))
+        if isinstance(reply, Exception):
+            raise reply
+        line.can_finish = True
+    replies = line.exchange(commands)
+    for reply in replies:
+        if isinstance(reply, Exception):
+            raise reply
+    return replies
 
 
 def _replacement(name: str, token: bytes, value: bytes, ttl: float) -> Command:
@@ -169,5 +228,8 @@ def _staged(name: str, token: bytes, value: bytes, ttl: float) -> list[Command]:
     ]
 
 
-def _entry(value: bytes, milliseconds: int) -> Entry:
+def _entry(reply: list[Any] | None) -> Entry | None:
+    if reply is None:
+        return None
+    value, milliseconds = reply
     return Entry(value, math.inf if milliseconds == -1 else (milliseconds + 1) / 1000)

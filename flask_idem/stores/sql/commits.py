@@ -37,6 +37,7 @@ _shared: dict[Watch, Callable[[], Work | None]] = {}
 
 
 class Watch(Work):
+    is_watched = True
     #: From the claim on. What hooks committed before it is not the view's work.
     counting = False
     #: Until the view returns. Later writes, such as an error handler's audit row, are not its work either, unless they

@@ -87,12 +87,6 @@ def is_login(name: str) -> bool:
     return name.startswith("HTTP_") and _LOGIN.search(f"_{name}") is not None
 
 
-def token_of(authorization: str) -> str:
-    """The scheme's letter case is only spelling."""
-    scheme, _, token = authorization.strip().partition(" ")
-    return f"{scheme.lower()} {token.lstrip()}" if token else scheme
-
-
 @lru_cache(256)
 def may_name_caller(variable: str) -> bool:
     """Of an environ's names that are no headers: those that a middleware or a server's login module may have set."""

@@ -15,8 +15,8 @@ from flask import current_app
 from werkzeug.datastructures import Authorization, MultiDict
 
 from ...current import get_request
-from ..caller import Caller
-from ..reads import COOKIE, ENTRY, Reads
+from ..caller import BROWSER, COOKIE, ENTRY, Caller
+from ..proofs import Reads
 from ..request.addresses import client_address
 from ..request.keys import FORM_TYPES, UNGUESSABLE_LENGTH
 from ..sessions import SentSession, texts_of
@@ -24,10 +24,6 @@ from . import evidence
 from .logins import Logins, User
 from .vendors import is_changing_cookie
 
-#: A retry need not match this label. It says whether a form that was changed comes from the same visitor.
-BROWSER = "browser"
-
-_API_KEYS = ("HTTP_X_API_KEY", "HTTP_API_KEY", "HTTP_X_AUTH_TOKEN")
 _UUID = re.compile(r"H{8}-H{4}-H{4}-H{4}-H{12}|(?<!H)H{32}(?!H)".replace("H", "[0-9a-fA-F]"))
 _SIGNED = re.compile(
     r"(digest|aws4-\S+|signature|hawk|\S{0,64}hmac\S{0,64}|negotiate) |oauth .*oauth_signature=", re.IGNORECASE
@@ -39,20 +35,25 @@ def guess_caller(
     key: str,
     logins: Logins,
     session: SentSession,
-    *,
     by_address: bool,
     new_cookies: Mapping[str, str] | None = None,
 ) -> Caller:
     """With ``new_cookies``, the caller as it will be once it has taken those, and the session as it is now."""
-    entries = session.entries if new_cookies is None else session.entries_now()
-    texts = session.texts if new_cookies is None else texts_of(entries)
-    steady = evidence.steady_entries(texts) if texts else texts
+    entries = session.entries
+    texts = session.texts
+    if new_cookies is not None:
+        entries = session.entries_now()
+        texts = texts_of(entries)
+    steady = texts and evidence.steady_entries(texts)
     cookies = _cookies(new_cookies or {}) if new_cookies or "HTTP_COOKIE" in environ else []
+
     shown: dict[str, object] = {}
     for name in evidence.personal_names(tuple(environ)):
         shown[name] = environ[name]
     if authorization := environ.get("HTTP_AUTHORIZATION", ""):
-        shown["HTTP_AUTHORIZATION"] = evidence.token_of(authorization)
+        # The scheme's letter case is only spelling.
+        scheme, _, token = authorization.strip().partition(" ")
+        shown["HTTP_AUTHORIZATION"] = f"{scheme.lower()} {token.lstrip()}" if token else scheme
 
     if entries or logins.has_extension or "REMOTE_USER" in environ:
         user = logins.find_user(get_request(), entries, session.live, new_cookies or {})
@@ -61,13 +62,20 @@ def guess_caller(
         if user is not None and not (has_left and user.identity[0] == "login"):
             return _user(user, key, logins, shown, steady, cookies)
 
-    credential = _credential(environ, authorization, key)
+    credential: tuple[object, ...] = ()
+    api_key = environ.get("HTTP_X_API_KEY") or environ.get("HTTP_API_KEY") or environ.get("HTTP_X_AUTH_TOKEN")
+    is_basic = authorization[:6].lower() == "basic " and authorization.isascii()
+    if is_basic and (basic := Authorization.from_header(authorization)) and basic.username:
+        credential = "basic", basic.username
+    elif api_key:
+        credential = "api-key", api_key
+    # One UUID under two tokens is a retry after a refresh, not two callers, and must not get a second name.
+    elif authorization and not _UUID.search(key) and not _SIGNED.match(authorization):
+        credential = "token", shown["HTTP_AUTHORIZATION"]
+
     if steady:
         shown["session"] = sorted(steady.items())
-    if cookies and session.in_cookie:
-        session_cookie = current_app.session_interface.get_cookie_name(current_app)
-        cookies = [cookie for cookie in cookies if cookie[0] != session_cookie]
-    if steady_cookies := cookies and [cookie for cookie in cookies if not is_changing_cookie(cookie[0])]:
+    if cookies and (steady_cookies := _steady_cookies(cookies, session)):
         shown["cookies"] = steady_cookies
     if len(key) < UNGUESSABLE_LENGTH and not credential and "HTTP_AUTHORIZATION" not in shown:
         shown["address"] = client_address(environ)
@@ -76,6 +84,12 @@ def guess_caller(
     if by_address and not credential:
         return Caller(("ip", environ.get("REMOTE_ADDR")), "ip", shown)
     return Caller(credential, "", shown)
+
+
+def _steady_cookies(cookies: list[tuple[str, str]], session: SentSession) -> list[tuple[str, str]]:
+    """A session that is in a cookie counts by its entries, since its signature changes."""
+    signed = session.in_cookie and current_app.session_interface.get_cookie_name(current_app)
+    return [cookie for cookie in cookies if cookie[0] != signed and not is_changing_cookie(cookie[0])]
 
 
 def _user(
@@ -126,16 +140,3 @@ def _cookies(new: Mapping[str, str]) -> list[tuple[str, str]]:
     # The base class's method does not count as the app reading them.
     kept = [cookie for cookie in MultiDict.items(get_request().cookies, multi=True) if cookie[0] not in new]
     return sorted(kept + [cookie for cookie in new.items() if cookie[1]])
-
-
-def _credential(environ: dict[str, Any], authorization: str, key: str) -> tuple[object, ...]:
-    is_basic = authorization[:6].lower() == "basic " and authorization.isascii()
-    if is_basic and (basic := Authorization.from_header(authorization)) and basic.username:
-        return "basic", basic.username
-    for variable in _API_KEYS:
-        if api_key := environ.get(variable):
-            return "api-key", api_key
-    # One UUID under two tokens is a retry after a refresh, not two callers, and must not get a second name.
-    if authorization and not _UUID.search(key) and not _SIGNED.match(authorization):
-        return "token", evidence.token_of(authorization)
-    return ()

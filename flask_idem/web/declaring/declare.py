@@ -13,8 +13,8 @@ from typing_extensions import Unpack
 
 from ...errors import ConfigurationError
 from ...options import KeySource, ViewOptions, parse_options
+from ..attempt import entrance
 from . import guards
-from .entrances import entrance
 from .marks import UNSAFE_METHODS, Declaration, Mark, attach, detach
 
 T = TypeVar("T")

@@ -16,8 +16,8 @@ from flask.views import MethodView
 
 from ...errors import ConfigurationError
 from ...layers import has_way_in, hides_a_function, layers_of, original_of, originals, swapped
+from ..attempt import entrance
 from ..cors import cors_decorator_in
-from .entrances import entrance
 from .marks import Mark, class_of, marks_above, methods_of
 
 logger = logging.getLogger("flask_idem")
@@ -81,7 +81,7 @@ def place_gate(app: Flask, endpoint: str, method: str, marks: list[Mark], enforc
     if has_way_in(own):
         # Other code may call a class's method too, but only this route leads to the copy of a function.
         is_only_gate = enforced and not (cls or written or is_above_route)
-        stand_in = entrance(function, function, _require_request if is_only_gate else None)
+        stand_in = entrance(function, function, _require_request if is_only_gate else bool)
         originals[stand_in] = function
         inside = (Installation(owner, name, swapped(own[0], function, stand_in), enforced),)
     if written:
@@ -139,5 +139,5 @@ def _no_way_in(endpoint: str, name: str, function: Any) -> str:
 
 
 def _is_apps_decorator(layer: Any) -> bool:
-    is_ours = type(layer) is FunctionType and layer.__globals__.get("__package__") == __package__
+    is_ours = type(layer) is FunctionType and layer.__globals__ is entrance.__globals__
     return hasattr(layer, "__wrapped__") and not is_ours and not isinstance(layer, MethodType)

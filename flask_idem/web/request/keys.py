@@ -66,38 +66,19 @@ def from_form(name: str = FORM_FIELD) -> KeySource:
 
 def read_key(policy: Policy, request: Request, body: Body) -> tuple[str, KeySource] | None:
     """The request's key, from the first source that has one. A malformed one is refused."""
+    values: list[str] = []
     for source in policy.key:
-        values: list[Any] = []
-        if source.kind == "header":
-            for variable in source.variables:
-                # dict.get goes past the environ's own get(), which would note that the app had read this header.
-                if (value := dict.get(request.environ, variable)) is not None:
-                    values += [value] if _BARE.fullmatch(value) else _parse_header(value)
-        elif source.kind == "form":
-            values = _in_form(source.name, request, body)
-        # Where the key has several places, a body that is not JSON is no mistake.
-        elif source.kind != "json" or request.is_json or len(policy.key) == 1:
-            value = _single_value(source, request, body)
-            if value is not None:
-                values = [_as_text(value)]
+        for variable in source.variables:
+            # dict.get goes past the environ's own get(), which would note that the app had read this header.
+            if (value := dict.get(request.environ, variable)) is not None:
+                values += [value] if _BARE.fullmatch(value) else _parse_header(value)
+        if source.kind != "header":
+            values = _elsewhere(source, policy, request, body)
         if values:
-            return _checked(values, policy), source
-    return None
+            break
+    else:
+        return None
 
-
-def wait_for(policy: Policy, source: KeySource) -> float:
-    """How long a duplicate waits. A form's does by default, so that a double click lands on the result page."""
-    if policy.wait is not None:
-        return policy.wait
-    return _FORM_WAIT_SECONDS if source.kind == "form" else 0.0
-
-
-def places_of(policy: Policy) -> str:
-    """For the sentence "Send it in ..."."""
-    return " or ".join(_PLACES[source.kind].format(source.name) for source in policy.key)
-
-
-def _checked(values: list[str], policy: Policy) -> str:
     key = values[0]
     if len(set(values)) > 1:
         raise _invalid("is given twice, with different values")
@@ -114,16 +95,42 @@ def _checked(values: list[str], policy: Policy) -> str:
             raise _invalid("took too long to check against the pattern") from None
         if not matches:
             raise _invalid(f"does not match the pattern {pattern.pattern}")
-    return key
+    return key, source
 
 
-def _single_value(source: KeySource, request: Request, body: Body) -> object:
+def wait_for(policy: Policy, source: KeySource) -> float:
+    """How long a duplicate waits. A form's does by default, so that a double click lands on the result page."""
+    if policy.wait is not None:
+        return policy.wait
+    return _FORM_WAIT_SECONDS if source.kind == "form" else 0.0
+
+
+def places_of(policy: Policy) -> str:
+    """For the sentence "Send it in ..."."""
+    return " or ".join(_PLACES[source.kind].format(source.name) for source in policy.key)
+
+
+def _elsewhere(source: KeySource, policy: Policy, request: Request, body: Body) -> list[str]:
+    """The values in a place that is no header."""
+    value: object = None
+    if source.kind == "form":
+        return _in_form(source.name, request, body)
     if source.kind == "route":
-        return (request.view_args or {}).get(source.name)
-    size = body.load(request)
-    if source.function is not None:
-        return current_app.ensure_sync(source.function)()
-    return _in_json(_searched(body, size).read(), source.name.split(".")) if size else None
+        value = (request.view_args or {}).get(source.name)
+    elif source.function is not None:
+        body.load(request)
+        value = current_app.ensure_sync(source.function)()
+    # Where the key has several places, a body that is not JSON is no mistake.
+    elif (request.is_json or len(policy.key) == 1) and (size := body.load(request)):
+        value = _in_json(_searched(body, size).read(), source.name.split("."))
+
+    if value is None:
+        return []
+    if isinstance(value, str):
+        return [str.__str__(value)]
+    if isinstance(value, (int, UUID)) and not isinstance(value, bool):
+        return [str(value)]
+    raise _invalid(f"must be text or a whole number, not {type(value).__name__}")
 
 
 def _searched(body: Body, size: int) -> Body:
@@ -189,14 +196,6 @@ def _parse_header(value: str) -> list[Any]:
     if not items or any(type(item) is not str for item, _ in items):
         raise _invalid("is not a well-formed quoted string")
     return [item for item, _ in items]
-
-
-def _as_text(value: object) -> str:
-    if isinstance(value, str):
-        return str.__str__(value)
-    if isinstance(value, (int, UUID)) and not isinstance(value, bool):
-        return str(value)
-    raise _invalid(f"must be text or a whole number, not {type(value).__name__}")
 
 
 def _invalid(problem: str) -> IdempotencyError:
