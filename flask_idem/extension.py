@@ -131,7 +131,7 @@ class Idempotency:
         :raises ConfigurationError: From a call whose key holds ``None``, or whose arguments can't be compared.
         :raises ResultError: From a call whose result can't be encoded. It counts as run.
         """
-        _check_name_and_key(name, key)
+        _check_name_and_key("once", name, key)
 
         def decorate(function: F) -> F:
             once = Once(function, name, key, dict(options), self._apps.current)
@@ -159,7 +159,7 @@ class Idempotency:
         :param max_attempts: After this many, it waits for a person.
         :raises ResultError: From a call whose arguments can't be stored. Nothing has run.
         """
-        _check_name_and_key(name, key)
+        _check_name_and_key("workflow", name, key)
 
         def decorate(function: F) -> F:
             workflow = Workflow(function, name, key, dict(options), self._apps.current, max_attempts)
@@ -216,6 +216,6 @@ class Idempotency:
         return Operations(self._apps.current())
 
 
-def _check_name_and_key(name: object, key: object) -> None:
+def _check_name_and_key(what: str, name: object, key: object) -> None:
     if not isinstance(name, str) or not name.isprintable() or not name or not (key is None or callable(key)):
-        raise ConfigurationError("once takes a name and a key function: @idem.once('ship', key=lambda id: id).")
+        raise ConfigurationError(f"{what} takes a name and a key function: @idem.{what}('ship', key=lambda id: id).")

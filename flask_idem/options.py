@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict
 
 import msgspec
 from werkzeug.utils import import_string
@@ -163,15 +163,8 @@ def _namespace(value: Any) -> str | None:
     return str(value) or None
 
 
-class Option(NamedTuple):
-    parse: Callable[[Any], Any]
-    #: For the sentence "It must be ...".
-    takes: str
-    #: It also applies to a function that runs once.
-    for_functions: bool
-
-
 def _option(default: Any, parse: Callable[[Any], Any], takes: str) -> Any:
+    """``takes`` ends the sentence "It must be ..."."""
     return field(default=default, metadata={"parse": parse, "takes": takes})
 
 
@@ -309,10 +302,8 @@ class AppOptions(RouteOptions, total=False):
     docs_url: str | None
 
 
-OPTIONS = {
-    each.name: Option(**each.metadata, for_functions=each.name in _SharedOptions.__optional_keys__)
-    for each in fields(Policy)
-}
+SHARED_OPTIONS = _SharedOptions.__optional_keys__
+_OPTIONS = {each.name: each.metadata for each in fields(Policy)}
 
 
 def parse_options(options: Mapping[str, Any], *, from_config: bool = False) -> dict[str, Any]:
@@ -323,15 +314,15 @@ def parse_options(options: Mapping[str, Any], *, from_config: bool = False) -> d
 
     parsed = {}
     for name, value in options.items():
-        if name not in OPTIONS:
-            close = difflib.get_close_matches(name, [*OPTIONS, "methods", *APP_WIDE], 1)
+        if name not in _OPTIONS:
+            close = difflib.get_close_matches(name, [*_OPTIONS, "methods", *APP_WIDE], 1)
             hint = f"Did you mean {label(close[0])}?" if close and close != [name] else "See the list of options."
             raise ConfigurationError(f"{label(name)} is not an option here. {hint}")
         try:
-            parsed[name] = OPTIONS[name].parse(value)
+            parsed[name] = _OPTIONS[name]["parse"](value)
         except (ValueError, TypeError, KeyError, ImportError, msgspec.ValidationError) as error:
             given = repr(value) if name != "previous" else _outline(value, error)
-            raise ConfigurationError(f"{label(name)} must be {OPTIONS[name].takes}, not {given}.") from error
+            raise ConfigurationError(f"{label(name)} must be {_OPTIONS[name]['takes']}, not {given}.") from error
     return parsed
 
 

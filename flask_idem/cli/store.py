@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from typing import Any
 
 from ..core.keyspace import Keyspace
 from ..core.outages import summarise
@@ -12,7 +13,6 @@ from ..functions.operations import can_list
 from ..plans import UNSET_STORE
 from ..stores.base import Finding
 from ..stores.summary import TOKEN_BYTES
-from ..stores.work import try_joining
 from ..web.runtime import Runtime
 from .group import command
 from .output import report
@@ -36,7 +36,7 @@ def check_command(runtime: Runtime, as_json: bool) -> None:
         findings += [finding._replace(message=which + finding.message) for finding in found]
     if reachable and any(route.policy and route.policy.transaction for route in runtime.coverage.routes.values()):
         try:
-            try_joining(present.store)
+            _try_joining(present.store)
         except Exception as error:
             findings.append(Finding(f"A request with a transaction would fail: {summarise(error)}"))
     problems = [finding.message for finding in findings if finding.is_problem]
@@ -47,6 +47,13 @@ def check_command(runtime: Runtime, as_json: bool) -> None:
     report({"store": name, "reachable": reachable, "problems": problems, "notes": notes}, text, as_json)
     if problems:
         raise SystemExit(1)
+
+
+def _try_joining(store: Any) -> None:
+    from ..stores.sql.joining import connection_of
+
+    with store.session.session_factory() as session:
+        connection_of(session)
 
 
 def _has_keys(keyspace: Keyspace) -> bool:

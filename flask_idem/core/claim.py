@@ -31,7 +31,7 @@ from .pointers import Pointer, Target, pointer_format, unpack_pointer
 from .record import FORMAT, Record, Step, data_of, encode, pack, side_value, unpack
 
 COOKIE_SECONDS = 60.0
-_RACES = range(8)
+_RACES = range(12)
 # After a longer run the connection may have been dropped, and a wait for the reply adds nothing to speak of.
 _QUICK_SECONDS = 0.25
 # A claim that timed out may still be on its way, and land after the write that takes it back.
@@ -316,13 +316,14 @@ class Claim(Struct, eq=False):
         return "done" if record.state == "done" and self.matches(proofs) else "elsewhere"
 
     def _point(self, pointer: Pointer, existing: bytes | None, *, insists: bool = False) -> Verdict | None:
-        """Make the pointer lead to our record, or say why this request must not run. ``existing`` saves a read."""
+        """Make the pointer lead to our record, or say why this request must not run. ``existing`` saves a call."""
         # A pointer that is new after the view can't join the view's transaction any more.
         store = pointer.store if insists and not pointer.value else self._store_of(pointer)
         own = Target(self.name, pointer.verifier, is_foreign=pointer.is_foreign)
         ttl = self.terms.side_life
         for _ in _RACES:
-            if not existing and (entry := self.read(pointer.name, store)):
+            # An earlier attempt has left the pointer there, and a full store could not say so in reply to an insert.
+            if (pointer.only_looks or self.taken) and not existing and (entry := self.read(pointer.name, store)):
                 existing = entry.value
             successor = self._in_place_of(existing, own, pointer, insists) if existing else own
             if isinstance(successor, str):
@@ -332,12 +333,13 @@ class Claim(Struct, eq=False):
             value = pointer_format(*successor[1:]) % (os.urandom(TOKEN_BYTES), self.name.encode())
             if existing:
                 is_written = self.call("replace", store.replace, pointer.name, existing[:TOKEN_BYTES], value, ttl)
+                existing = None
             else:
-                is_written = self.call("insert", store.insert, pointer.name, value, ttl) in (None, value)
+                existing = self.call("insert", store.insert, pointer.name, value, ttl)
+                is_written = existing in (None, value)
             if is_written:
                 pointer.value = value
                 return None
-            existing = None
         raise KeyBusyError
 
     def _in_place_of(self, existing: bytes, own: Target, pointer: Pointer, insists: bool) -> Target | Verdict:

@@ -5,15 +5,19 @@ The generator yields the calls that it wants made. It is sent each one's result,
 
 from __future__ import annotations
 
+import asyncio
 import inspect
+import os
 from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 from ..stores.base import Store
-from ..stores.work import end_session
+
+_MAX_THREADS = 64
 
 Flow = Generator[Callable[[], Any], Any, Any]
 
@@ -68,21 +72,29 @@ def then_commit(flow: Flow, store: Store) -> Flow:
     try:
         result = yield from flow
     except BaseException:
-        end_session(store, commit=False)
+        store.end_session(commit=False)
         raise
-    end_session(store, commit=True)
+    store.end_session(commit=True)
     return result
 
 
 async def _off_the_loop(call: Callable[[], Any]) -> Any:
-    import asyncio
-
-    task = asyncio.get_running_loop().run_in_executor(None, copy_context().run, call)
+    loop = asyncio.get_running_loop()
+    is_over = asyncio.Event()
+    job = _threads_of(os.getpid()).submit(copy_context().run, call)
+    job.add_done_callback(lambda job: loop.is_closed() or loop.call_soon_threadsafe(is_over.set))
     try:
-        return await asyncio.shield(task)
+        await is_over.wait()
     except asyncio.CancelledError:
         # A thread can't be stopped, and the flow must not clean up beside it.
-        while not task.done():
-            with suppress(BaseException):
-                await asyncio.shield(task)
+        while not is_over.is_set():
+            with suppress(asyncio.CancelledError):
+                await is_over.wait()
         raise
+    return job.result()
+
+
+@cache
+def _threads_of(pid: int) -> ThreadPoolExecutor:
+    """Not the loop's own executor, whose threads an async view would start anew for each request."""
+    return ThreadPoolExecutor(_MAX_THREADS, "flask-idem-call")

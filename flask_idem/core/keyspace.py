@@ -7,9 +7,12 @@ from functools import cached_property
 from hashlib import blake2b, sha256
 from uuid import UUID
 
+from msgspec.structs import replace
+
 from ..stores.base import Store
 from .digests import digest, frame
 from .outages import Outages
+from .record import Step
 from .sealing import Cipher
 from .sweeper import Sweeper
 
@@ -41,6 +44,10 @@ class Keyspace:
     def seal(self, data: bytes, *binding: object) -> bytes:
         """Encrypted, if the app has keys."""
         return data if self.cipher is None else self.cipher.seal(data, *binding)
+
+    def finished(self, step: Step, result: bytes, root: str) -> Step:
+        sealed = self.seal(result, root, step.index)
+        return replace(step, state="finished", result=sealed, encrypted=self.cipher is not None)
 
     def unseal(self, data: bytes | None, encrypted: bool, *binding: object) -> bytes | None:
         if data is None or not encrypted:

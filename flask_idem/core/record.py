@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from ..stores.summary import FORMATS, TOKEN_BYTES, Proof, Summary
+from ..stores.summary import FORMATS, TOKEN_BYTES, Proof, Summary, reader_of
 
 #: Later releases add fields at the end, which version 0.2.0 skips. So the byte that names the format has stayed.
 FORMAT = FORMATS[-1]
@@ -81,21 +81,11 @@ class Record(Summary):
 
 
 encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Record).decode
+unpack = reader_of(Record)
 
 
 def pack(token: bytes, record: Record) -> bytes:
     return token + FORMAT + encode(record)
-
-
-def unpack(value: bytes) -> Record | None:
-    """The record in a stored value. ``None`` if it is a pointer, is damaged, or comes from a later release."""
-    if not value.startswith(FORMATS, TOKEN_BYTES):
-        return None
-    try:
-        return _decode(memoryview(value)[TOKEN_BYTES + 1 :])
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return None
 
 
 def side_value(data: bytes) -> bytes:

@@ -13,7 +13,6 @@ from msgspec import field
 from msgspec.structs import replace
 
 from ..stores.base import StoreError
-from ..stores.work import transaction_obstacle
 from .claim import ClaimLostError
 from .digests import digest
 from .flows import Flow
@@ -108,7 +107,6 @@ class StepCall(Releasable):
     def finish(self, value: object) -> tuple[Step, Any]:
         """The checkpoint for this result, and the result as every attempt will see it."""
         run = self.run
-        keyspace = run.claim.keyspace
         if self.spec.codec.has_not_begun(value):
             self.release()
             raise StepError(
@@ -117,14 +115,8 @@ class StepCall(Releasable):
             )
         data, value = self.spec.codec.round_trip(value, run.claim.terms.max_result_bytes - run.result_bytes)
         run.result_bytes += len(data)
-        finished = replace(
-            self.started,
-            state="finished",
-            result=keyspace.seal(data, run.root, self.started.index),
-            encrypted=keyspace.cipher is not None,
-            derived=tuple(self.derived | self.derived_inside),
-        )
-        return finished, value
+        finished = run.claim.keyspace.finished(self.started, data, run.root)
+        return replace(finished, derived=tuple(self.derived | self.derived_inside)), value
 
 
 _current: ContextVar[StepCall | None] = ContextVar("flask_idem.step", default=None)
@@ -224,7 +216,7 @@ def _check_may_start(run: Run, spec: Spec) -> None:
         problem = "transaction=True would roll its checkpoint back. Use resumable=True, and @step(transaction=True)"
     elif run.position >= MAX_STEPS:
         problem = f"a run may have up to {MAX_STEPS:,} steps. Do several things in each"
-    elif spec.transaction and (obstacle := transaction_obstacle(run.claim.keyspace.store)):
+    elif spec.transaction and (obstacle := run.claim.keyspace.store.transaction_obstacle()):
         problem = f"it has transaction=True, but {obstacle}"
     else:
         return

@@ -181,6 +181,8 @@ def _plain(value: Any, other: Callable[[Any], Any]) -> Any:
     """
     if type(value) in _ALREADY_PLAIN:
         return value
+    if type(value) is float and 1e-4 < abs(value) < 1e15:  # Here repr() has no exponent, and is quicker than Decimal.
+        return Raw(repr(value).removesuffix(".0"))
     if isinstance(value, dict):
         members = {}
         for name, each in dict.items(value):

@@ -22,6 +22,8 @@ from ..stores.summary import TOKEN_BYTES
 CHANGED = "It has changed meanwhile, and was left as it is. Look at it again."
 
 _LONGEST_LIFE = 10 * 366 * 24 * 3600
+# Stands for a record that can't be read. It has no steps and no arguments.
+_UNREADABLE = Record("", "", "", b"", (), 0)
 
 
 @dataclass(frozen=True)
@@ -89,13 +91,14 @@ class Stored(NamedTuple):
     keyspace: Keyspace
     name: str
     entry: Entry
-    #: ``None`` if it can't be read.
-    record: Record | None
+    record: Record
 
     @classmethod
     def of(cls, keyspace: Keyspace, name: str, entry: Entry | None) -> Stored | None:
         """A pointer is no key."""
-        return None if entry is None or unpack_pointer(entry.value) else cls(keyspace, name, entry, unpack(entry.value))
+        if entry is None or unpack_pointer(entry.value):
+            return None
+        return cls(keyspace, name, entry, unpack(entry.value) or _UNREADABLE)
 
     @classmethod
     def read(cls, keyspace: Keyspace, name: str) -> Stored | None:
@@ -103,7 +106,7 @@ class Stored(NamedTuple):
 
     @property
     def state(self) -> str:
-        if self.record is None:
+        if self.record is _UNREADABLE:
             return "unreadable"
         if self.record.is_leased(self.entry.time_left):
             return "running"
@@ -112,11 +115,15 @@ class Stored(NamedTuple):
     @property
     def root(self) -> str:
         """The name that its derived keys come from."""
-        return (self.record and self.record.root) or self.name
+        return self.record.root or self.name
 
     def read_steps(self) -> list[Step]:
         """In order. The record itself has only the latest, and even the last one may have moved to a page."""
-        return (self.record and pages.history(self.record, self.read_beside)) or []
+        return pages.history(self.record, self.read_beside) or []
+
+    def read_owner(self) -> Stored | None:
+        """The claim that this workflow belongs to."""
+        return Stored.read(self.keyspace, self.record.owner) if self.record.owner else None
 
     def read_beside(self, name: str, *, prolong: float = 0) -> bytes | None:
         """A page or a pointer. With ``prolong`` it then lives that many seconds more."""

@@ -8,19 +8,21 @@ import math
 import sys
 import time
 from collections.abc import Callable, Mapping
-from contextlib import closing, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 from weakref import WeakSet
 
 from flask import Flask, current_app, has_app_context, has_request_context
+from msgspec import Struct
 
 from ..admission import Reporter, refuse, refuse_for, win
 from ..core.claim import WINS, Answer, Claim
-from ..core.endings import Ending
+from ..core.endings import Ending, Terms
 from ..core.flows import Flow, then_commit
 from ..core.keeper import current_keeper
+from ..core.keyspace import Keyspace
 from ..core.outages import summarise
 from ..core.record import Record
 from ..core.results import UNFIT, Codec, ResultError
@@ -28,7 +30,7 @@ from ..core.run import Run
 from ..current import RUN_AGAIN, current_request, current_run, refusal_in, running
 from ..errors import ConfigurationError, IdempotencyError
 from ..layers import around_innermost
-from ..options import OPTIONS, parse_options
+from ..options import SHARED_OPTIONS, parse_options
 from ..plans import UNSET_STORE, Naming, Plan
 from ..stores.base import StoreError, Work
 from ..stores.work import watch_work
@@ -75,7 +77,7 @@ class Once:
         for option, given in options.items():
             if option in ("fingerprint", "recover"):
                 self.arguments.check_order(option, given)
-            elif not OPTIONS[option].for_functions:
+            elif option not in SHARED_OPTIONS:
                 raise ConfigurationError(f"{option} is an option for views, and means nothing to @idem.once.")
         if not {"store", "prefix", "namespace"}.issuperset(self.options.get("previous") or ()):
             raise ConfigurationError("For @idem.once, previous= takes store, prefix and namespace.")
@@ -104,13 +106,17 @@ class Once:
 
     def flow(self, call: partial[Any]) -> Flow:
         runtime, plan = self.prepare()
-        return (yield from self.flow_in(runtime.app, plan, Call, call))
+        return self.flow_in(runtime.app, plan, Call, call)
 
     def flow_in(self, app: Flask, plan: Plan, make_call: Callable[..., Call], call: partial[Any]) -> Flow:
         is_current = has_app_context() and current_app.extensions is app.extensions
-        with nullcontext() if is_current else app.app_context(), closing(watch_work()) as work:
-            reporter = Reporter(app, self.name, METHOD, plan.is_enforced)
-            return (yield from make_call(self, call, plan, work, reporter).flow())
+        with nullcontext() if is_current else app.app_context():
+            work = watch_work()
+            try:
+                reporter = Reporter(app, self.name, METHOD, plan.is_enforced)
+                return (yield from make_call(self, call, plan, work, reporter).flow())
+            finally:
+                work.close()
 
     def _watch(self, call: partial[Any]) -> Flow:
         """Stands inside the function's own decorators, which may call it more than once."""
@@ -119,20 +125,19 @@ class Once:
         return (yield call)
 
 
-class Call:
+class Call(Struct):
     """One call and its key. For an ``async def`` function, what its flow yields runs on other threads."""
 
+    once: Once
+    call: partial[Any]
+    plan: Plan
+    work: Work
+    reporter: Reporter
     #: Set once the key is won.
     run: Run | None = None
+    _identity: Identity = Identity(b"", "", b"")
     #: The key is won, and none of the app's code has run under it yet.
-    _is_untouched = False
-
-    def __init__(self, once: Once, call: partial[Any], plan: Plan, work: Work, reporter: Reporter) -> None:
-        self.once = once
-        self.call = call
-        self.plan = plan
-        self.work = work
-        self.reporter = reporter
+    _is_untouched: bool = False
 
     def flow(self) -> Flow:
         policy = self.plan.policy
@@ -228,17 +233,11 @@ class Call:
         _, shown, fingerprint = self._identity
         # A function has no caller, so its one proof is empty, and any call matches it.
         record = Record(shown, METHOD, self.once.name, fingerprint, ({},), time.time())
-        return Claim(
-            naming.keyspace,
-            self.work.store_for(naming.keyspace.store),
-            self.name_in(naming),
-            record,
-            matches=bool,
-            pointers=[],
-            terms=self.plan.terms,
-            listener=self.reporter,
-            work=self.work,
-        )
+        return self.claim_of(naming.keyspace, self.name_in(naming), record, self.plan.terms)
+
+    def claim_of(self, keyspace: Keyspace, name: str, record: Record, terms: Terms) -> Claim:
+        store = self.work.store_for(keyspace.store)
+        return Claim(keyspace, store, name, record, bool, [], terms, self.reporter, self.work)
 
     def _run(self) -> Flow:
         run = self.run

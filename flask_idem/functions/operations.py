@@ -81,7 +81,7 @@ class Operations:
     def describe(self, found: Stored) -> KeyRecord:
         record = found.record
         expires_in = math.ceil(found.entry.time_left) if math.isfinite(found.entry.time_left) else None
-        if record is None:
+        if found.state == "unreadable":
             return KeyRecord(found.name, expires_in=expires_in)
         return KeyRecord(
             id=found.name,
@@ -98,26 +98,26 @@ class Operations:
             response_bytes=None if record.response is None else len(record.response),
             encrypted=record.encrypted,
             expires_in=expires_in,
-            arguments=self._arguments(found, record),
+            arguments=self._arguments(found),
             is_stuck=record.arguments is not None and record.state == found.state == "unknown",
             _root=found.root,
         )
 
-    def _arguments(self, found: Stored, record: Record) -> dict[str, Any] | None:
-        if (data := stored_arguments(found.keyspace, found.name, record)) is None:
+    def _arguments(self, found: Stored) -> dict[str, Any] | None:
+        if (data := stored_arguments(found)) is None:
             return None
         with suppress(*UNFIT):
-            if isinstance(workflow := self.functions.get(record.path), Workflow):
+            if isinstance(workflow := self.functions.get(found.record.path), Workflow):
                 return workflow.unpack_arguments(data)
         return {name: _decoded(_UNTYPED, each) for name, each in _UNTYPED.decode(data).items()}
 
     def settle(self, key: str | KeyRecord, response: Any, step: str | None = None) -> None:
         found = self._read_to_change(key)
         record = found.record
-        if record is None or found.state == "done":
+        if found.state in ("done", "unreadable"):
             raise KeyStateError(f"Only an unknown key can be settled, and it is {found.state}.")
         if step is not None:
-            return self._settle_step(found, record, step, response)
+            return self._settle_step(found, step, response)
         for each in found.read_steps() or record.steps:  # A page may have been lost.
             if (workflow := _workflow_behind(found, each)) and workflow.state != "done":
                 raise KeyStateError(
@@ -134,16 +134,15 @@ class Operations:
         )
         found.overwrite(done, self._ttl)
 
-    def _settle_step(self, found: Stored, record: Record, name: str, result: object) -> None:
+    def _settle_step(self, found: Stored, name: str, result: object) -> None:
         """The key is then released, unless another step was cut off too."""
         cut_off = [step for step in found.read_steps() if step.state == "started"]
         step = next((step for step in cut_off if step.name == name), None)
         if step is None:
             raise KeyStateError(f"No step {name!r} was cut off. These were: {[step.name for step in cut_off]}")
         data, _ = _codec_of(found, step).round_trip(result, sys.maxsize)
-        sealed = found.keyspace.seal(data, found.root, step.index)
-        finished = replace(step, state="finished", result=sealed, encrypted=found.keyspace.cipher is not None)
-        record = pages.with_step(record, finished)
+        finished = found.keyspace.finished(step, data, found.root)
+        record = pages.with_step(found.record, finished)
         found.overwrite(record if len(cut_off) > 1 else replace(record, state="released"), self._ttl)
 
     def _result(self, record: Record, result: object) -> bytes:
@@ -163,7 +162,7 @@ class Operations:
         record = found.record
         if found.state == "done" and not isinstance(key, KeyRecord):  # A retry may have finished it just now.
             raise KeyStateError(f"It is done. To have it run a second time, release the record of {found.name}.")
-        if record and record.state != "done" and (record.steps or record.page or record.notes or record.arguments):
+        if record.state != "done" and (record.steps or record.page or record.notes or record.arguments):
             found.overwrite(replace(record, state="released"), self._ttl)
         else:
             found.delete()
@@ -196,7 +195,7 @@ class Operations:
 def _state_of(found: Stored) -> str:
     """A resumable request whose workflow has been finished for it needs nobody. It only waits for its retry."""
     record = found.record
-    if record and record.resumable and record.state == "running" and found.state == "unknown":
+    if record.resumable and record.state == "running" and found.state == "unknown":
         steps = record.steps or found.read_steps()
         workflow = _workflow_behind(found, max(steps, key=lambda step: step.index)) if steps else None
         if workflow and workflow.state == "done":

@@ -13,7 +13,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..admission import Reporter
-from ..core.claim import Claim
 from ..core.outages import summarise
 from ..core.pointers import unpack_pointer
 from ..core.results import UNFIT
@@ -36,38 +35,23 @@ class _TakenError(Exception):
     """Another resumer, or a retry, got there first."""
 
 
-class _Resumption(WorkflowCall):
-    def __init__(self, *args: Any, found: Stored) -> None:
-        super().__init__(*args)
-        self._found = found
+class _Resumption(WorkflowCall, kw_only=True):
+    found: Stored
 
     def decide(self, may_wait: bool) -> Any:
         """Only the very record that was found may be taken over. A key that has gone meanwhile must not start anew."""
-        found = self._found
-        assert found.record is not None
+        found = self.found
         self.reporter.key = found.record.key
         self.reporter.id = found.name
         terms = dataclasses.replace(self.plan.terms, recover=False, ttl=found.record.ttl or self.plan.terms.ttl)
-        record = replace(found.record)
-        claim = Claim(
-            found.keyspace,
-            found.keyspace.store,
-            found.name,
-            record,
-            matches=bool,
-            pointers=[],
-            terms=terms,
-            listener=self.reporter,
-            work=self.work,
-        )
+        claim = self.claim_of(found.keyspace, found.name, replace(found.record), terms)
         list_as_open(claim)
         claim.expected = found.entry.value
         if claim.acquire() != "run":
             raise _TakenError
-        self.run = Run(claim)
         # A run that has taken a step never gives its key back. Giving it back would forget this attempt, and the
         # workflow would never reach max_attempts.
-        self.run.has_stepped = True
+        self.run = Run(claim, has_stepped=True)
         self.reporter.claimed(claim.record.attempt)
         return RUNS
 
@@ -85,19 +69,19 @@ class Resumer:
             workflow = self._workflow_of(found)
             if workflow is None or found.state in ("running", "done"):
                 continue
-            owner = _owner_of(found)
+            owner = found.read_owner()
             if owner and owner.state == "running":  # The request that called the workflow may be about to send a 4xx.
                 continue
             if reason := _why_stuck(found, workflow, owner):
                 self._report_stuck(found, reason)
             elif (now or key is not None or _is_due(found)) and (after := self._attempt(workflow, found)):
-                reason = _why_stuck(after, workflow, _owner_of(after))
+                reason = _why_stuck(after, workflow, after.read_owner())
                 yield self._report_stuck(after, reason) if reason else self._operations.describe(after)
 
     def _one(self, key: str | KeyRecord) -> Stored:
         if (found := self._operations.find(key)) is None:
             raise KeyStateError(MISSING)
-        if found.record is None or found.record.arguments is None:
+        if found.record.arguments is None:
             raise KeyStateError("Only a workflow can be resumed. A request is finished by its retry.")
         return found
 
@@ -114,8 +98,8 @@ class Resumer:
                     yield found
 
     def _workflow_of(self, found: Stored) -> Workflow | None:
-        name = found.record and found.record.path
-        workflow = self._operations.functions.get(name or "")
+        name = found.record.path
+        workflow = self._operations.functions.get(name)
         if isinstance(workflow, Workflow) and workflow.plan_in(self._runtime).is_enforced:
             return workflow
         if found.state != "running":
@@ -124,10 +108,9 @@ class Resumer:
 
     def _attempt(self, workflow: Workflow, found: Stored) -> Stored | None:
         """The record afterwards, or ``None`` if no attempt was made."""
-        assert found.record is not None
         reporter = self._reporter_for(found)
         try:
-            call = workflow.call_with(stored_arguments(found.keyspace, found.name, found.record) or b"")
+            call = workflow.call_with(stored_arguments(found) or b"")
         except UNFIT as error:
             self._runtime.warn_once(f"{reporter} is not resumed: its arguments no longer fit. {summarise(error)}")
             return None
@@ -146,7 +129,6 @@ class Resumer:
     def _report_stuck(self, found: Stored, reason: str) -> KeyRecord:
         """The record notes that it has been reported, so that only one of many resumers does so."""
         record = found.record
-        assert record is not None
         if not record.is_reported:
             with suppress(KeyStateError):
                 found.overwrite(replace(record, state="unknown", is_reported=True))
@@ -156,13 +138,12 @@ class Resumer:
         return self.stuck[-1]
 
     def _reporter_for(self, found: Stored) -> Reporter:
-        assert found.record is not None
         return Reporter(self._runtime.app, found.record.path, METHOD, True, found.record.key, found.name)
 
 
 def _why_stuck(found: Stored, workflow: Workflow, owner: Stored | None) -> str | None:
     record = found.record
-    if record is None or found.state != "unknown":
+    if found.state != "unknown":
         return None
     if record.state == "unknown":
         return "cut_off"
@@ -171,21 +152,17 @@ def _why_stuck(found: Stored, workflow: Workflow, owner: Stored | None) -> str |
     return "max_attempts" if record.attempt >= workflow.max_attempts else None
 
 
-def _owner_of(found: Stored) -> Stored | None:
-    return Stored.read(found.keyspace, found.record.owner) if found.record and found.record.owner else None
-
-
 def _has_refused(owner: Stored | None) -> bool:
     """A customer who was told that the card was declined must not be charged later.
 
     An owner that has gone counts as having refused, since a request that answers with a 4xx may give its key back.
     """
-    return owner is None or owner.record is None or owner.record.status in range(400, 500)
+    return owner is None or owner.state == "unreadable" or owner.record.status in range(400, 500)
 
 
 def _is_due(found: Stored) -> bool:
     """The record was last written with its whole ``ttl``, so the store's own clock says how long ago that was."""
     record = found.record
-    assert record is not None and record.ttl is not None
+    assert record.ttl is not None
     pause = min(FIRST_PAUSE * 2 ** min(record.attempt - 1, 20), LONGEST_PAUSE, record.ttl / 2)
     return record.state == "released" or record.ttl - found.entry.time_left >= pause

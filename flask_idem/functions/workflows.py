@@ -18,7 +18,6 @@ from ..core.digests import digest
 from ..core.flows import Flow, around
 from ..core.keyspace import Keyspace
 from ..core.pointers import Pointer
-from ..core.record import Record
 from ..core.results import Codec
 from ..core.run import Run
 from ..core.steps import key_for
@@ -28,6 +27,7 @@ from ..plans import Naming, Plan
 from ..stores.base import StoreError
 from ..web.runtime import Runtime
 from .arguments import Identity
+from .keys import Stored
 from .once import Call, Once
 from .steps import step
 
@@ -141,30 +141,29 @@ class WorkflowCall(Call):
 class AppCall(WorkflowCall):
     """A call that the app makes, and not a resumer. It may be a retry, which takes over from an earlier attempt."""
 
-    def __init__(self, *args: Any, step_key: str | None, owner: Run | None) -> None:
-        super().__init__(*args)
-        self._owner = owner
-        self._step_key = step_key
+    step_key: str | None = None
+    owner: Run | None = None
+    _packed: bytes = b""
 
     def identify(self) -> Identity:
-        if self._step_key is None:
+        if self.step_key is None:
             identity = super().identify()
         else:
-            identity = Identity(b"", self._step_key, digest(self.once.spell(*self.call.args, **self.call.keywords)))
+            identity = Identity(b"", self.step_key, digest(self.once.spell(*self.call.args, **self.call.keywords)))
         if self.plan.is_enforced:
             self._packed = self.once.pack_arguments(self.call, self.plan.terms.max_result_bytes)
             self.call = self.once.call_with(self._packed)  # Every attempt sees the arguments as they were read back.
         return identity
 
     def name_in(self, naming: Naming) -> str:
-        return super().name_in(naming) if self._step_key is None else name_under_step(naming.keyspace, self._step_key)
+        return super().name_in(naming) if self.step_key is None else name_under_step(naming.keyspace, self.step_key)
 
     def make_claim(self, naming: Naming) -> Claim:
         claim = super().make_claim(naming)
         if self.plan.is_enforced:
             keyspace = claim.keyspace
             claim.record.arguments = keyspace.seal(self._packed, "arguments", claim.name), keyspace.cipher is not None
-            claim.record.owner = self._owner.claim.name if self._owner else None
+            claim.record.owner = self.owner.claim.name if self.owner else None
             list_as_open(claim)
         return claim
 
@@ -179,5 +178,6 @@ def name_under_step(keyspace: Keyspace, step_key: str) -> str:
     return keyspace.name("workflow", step_key)
 
 
-def stored_arguments(keyspace: Keyspace, name: str, record: Record) -> bytes | None:
-    return keyspace.unseal(*record.arguments, "arguments", name) if record.arguments else None
+def stored_arguments(found: Stored) -> bytes | None:
+    arguments = found.record.arguments
+    return arguments and found.keyspace.unseal(*arguments, "arguments", found.name)

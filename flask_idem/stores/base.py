@@ -139,6 +139,19 @@ class Store(ABC):
     def close(self) -> None:  # noqa: B027
         """Drop idle connections. The store stays usable. Optional."""
 
+    def transaction_obstacle(self) -> str | None:
+        """Why claims in this store can't join the app's transactions, if they can't. Needs the app's context.
+
+        :meta private:
+        """
+        return "its store is not an SQLAlchemyStore"
+
+    def end_session(self, *, commit: bool) -> None:  # noqa: B027
+        """Commit or roll back the app's session, if this store knows one. Needs the app's context.
+
+        :meta private:
+        """
+
 
 class Work:
     """What one run does to the app's own databases. This plain one, for an app without SQLAlchemy, sees nothing."""

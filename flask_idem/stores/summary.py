@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from collections.abc import Callable
+from typing import Literal, TypeVar
 
 import msgspec
+
+T = TypeVar("T")
 
 TOKEN_BYTES = 16
 #: The byte after the token, in each format of record. Other bytes there mark the values that stand beside a record.
@@ -32,15 +35,20 @@ class Summary(msgspec.Struct, array_like=True, gc=False):
     status: int | None = None
 
 
-_decode = msgspec.msgpack.Decoder(Summary).decode
+def reader_of(kind: type[T]) -> Callable[[bytes], T | None]:
+    """Its result is ``None`` for a value that is a pointer, is damaged, or comes from a later release."""
+    decode = msgspec.msgpack.Decoder(kind).decode
+
+    def read(value: bytes) -> T | None:
+        try:
+            return decode(memoryview(value)[TOKEN_BYTES + 1 :]) if value.startswith(FORMATS, TOKEN_BYTES) else None
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return None
+
+    return read
 
 
-def summarise_value(value: bytes) -> Summary | None:
-    """``None`` if the value is no record, or can't be read."""
-    try:
-        return _decode(memoryview(value)[TOKEN_BYTES + 1 :]) if value.startswith(FORMATS, TOKEN_BYTES) else None
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return None
+summarise_value = reader_of(Summary)
 
 
 def is_unfinished(value: bytes) -> bool:

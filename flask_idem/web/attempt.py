@@ -17,7 +17,7 @@ from ..core.claim import Answer
 from ..core.endings import GIVE_BACK, Ending
 from ..core.pointers import Pointer
 from ..core.run import Run
-from ..current import GATE, current_gate, get_request, running
+from ..current import GATE, get_request, running
 from ..options import KeySource
 from .caller import Caller
 from .cors import READ_BY_CORS, is_cors
@@ -41,31 +41,34 @@ def entrance(view: Callable[..., Any], post: object, on_bypass: Callable[[bool],
     each other call, and whether the request has a gate at all.
     """
 
+    def find_gate() -> Any:
+        gate = vars(get_request()).get(GATE) if has_request_context() else None
+        if gate is not None and (post is gate.placement.opens_at or post is gate.placement.begins_at):
+            return gate
+        on_bypass(gate is not None)
+        return None
+
     @wraps(view)
     def gated(*args: Any, **kwargs: Any) -> Any:
-        gate = vars(get_request()).get(GATE) if has_request_context() else None
-        if gate is None or (post is not gate.placement.opens_at and post is not gate.placement.begins_at):
-            on_bypass(gate is not None)
-        elif not (gate.may_run or gate.open()):
-            raise Answered
-        elif gate.attempt is not None and post is gate.placement.begins_at:
-            with gate.attempt:
-                return gate.attempt.note_result(view(*args, **kwargs))
+        if gate := find_gate():
+            if not (gate.may_run or gate.open()):
+                raise Answered
+            if gate.attempt and post is gate.placement.begins_at:
+                with gate.attempt:
+                    return gate.attempt.note_result(view(*args, **kwargs))
         return view(*args, **kwargs)
 
     @wraps(view)
     async def gated_async(*args: Any, **kwargs: Any) -> Any:
         from asgiref.sync import sync_to_async
 
-        gate = current_gate()
-        if gate is None or (post is not gate.placement.opens_at and post is not gate.placement.begins_at):
-            on_bypass(gate is not None)
-        # The gate blocks, and may call the app's own async functions, so it opens off the event loop.
-        elif not (gate.may_run or await sync_to_async(gate.open)()):
-            raise Answered
-        elif gate.attempt is not None and post is gate.placement.begins_at:
-            with gate.attempt:
-                return gate.attempt.note_result(await view(*args, **kwargs))
+        if gate := find_gate():
+            # The gate blocks, and may call the app's own async functions, so it opens off the event loop.
+            if not (gate.may_run or await sync_to_async(gate.open)()):
+                raise Answered
+            if gate.attempt and post is gate.placement.begins_at:
+                with gate.attempt:
+                    return gate.attempt.note_result(await view(*args, **kwargs))
         return await view(*args, **kwargs)
 
     return gated_async if inspect.iscoroutinefunction(view) else gated

@@ -17,11 +17,10 @@ from ..core.keyspace import Keyspace
 from ..core.outages import summarise
 from ..core.sealing import Cipher
 from ..errors import ConfigurationError
-from ..options import APP_WIDE, OPTIONS, Layer, Policy, parse_options, without_app_wide
+from ..options import APP_WIDE, SHARED_OPTIONS, Layer, Policy, parse_options, without_app_wide
 from ..plans import Naming, Plan, terms_of
 from ..stores.base import Store
 from ..stores.urls import store_from_url
-from ..stores.work import transaction_obstacle
 from .callers.logins import Logins
 from .declaring import guards
 from .declaring.coverage import Coverage, Route
@@ -156,7 +155,7 @@ class Runtime:
         if options.get("resumable"):
             return "also resumable=True, where it is the steps that have transactions"
         with self.app.app_context():
-            return transaction_obstacle(self.keyspace.store)
+            return self.keyspace.store.transaction_obstacle()
 
     def _meet_obstacle(self, subject: str, is_inherited: bool, problem: str) -> None:
         if not is_inherited:
@@ -201,7 +200,7 @@ class Runtime:
             with self._lock:
                 self._configure()
                 # A function shares its caller's session, so it has to ask for a transaction itself.
-                passed_on = {name for name, option in OPTIONS.items() if option.for_functions} - {"transaction"}
+                passed_on = SHARED_OPTIONS - {"transaction"}
                 layers = [(origin, {n: stated[n] for n in passed_on & {*stated}}) for origin, stated in self._layers]
                 plan = self._plan(f"The function {name!r}", [*layers, ("once", options)])
                 if options.get("previous"):

@@ -66,6 +66,9 @@ class Network(Store):
     def __init__(self, store, records):
         self.store, self.records, self.late = store, records, []
 
+    def transaction_obstacle(self):
+        return None
+
     def read(self, name):
         if self.fault == "down":
             raise ConnectionError
@@ -160,7 +163,6 @@ class Promises:
         keepers[os.getpid()] = keeper = Keeper()
         keeper.endings = keeper.tidying = SimpleNamespace(add=self.queue)
         monkeypatch.setattr(outages.logger, "disabled", True)
-        monkeypatch.setattr(steps, "transaction_obstacle", lambda store: None)
 
     def queue(self, chore):
         self.chores.append(chore)

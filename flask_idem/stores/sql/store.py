@@ -143,6 +143,19 @@ class SQLAlchemyStore(Store):
         if calls := self._by_process.get(os.getpid()):
             calls.pool.close()
 
+    def transaction_obstacle(self) -> str | None:
+        if self.session is None:
+            return "its store knows no session, as SQLAlchemyStore(db) or SQLAlchemyStore(engine, session=...) would"
+        try:
+            engine = engine_of(self.session)
+        except sa.exc.UnboundExecutionError:
+            return "the session has no default database"
+        return None if _database_of(engine) == _database_of(self.engine) else "its store is in another database"
+
+    def end_session(self, *, commit: bool) -> None:
+        if self.session is not None:
+            self.session.commit() if commit else self.session.rollback()
+
     def _findings(self, line: SQLLine) -> list[Finding]:
         findings = []
         if obstacle := self.statements.obstacle(line.link):
@@ -169,3 +182,8 @@ class SQLAlchemyStore(Store):
         missing = self.table if self._create_table else None
         connecting = partial(connect, self.engine, self.statements, missing, self._timeout)
         return self._by_process.setdefault(os.getpid(), Calls(connecting, self._timeout))
+
+
+def _database_of(engine: sa.Engine) -> tuple[object, ...]:
+    url = engine.url
+    return url.get_backend_name(), url.host, url.port, url.database, url.query.get("host")

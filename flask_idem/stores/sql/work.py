@@ -9,25 +9,9 @@ import sqlalchemy as sa
 
 from ..base import Store, StoreError
 from .commits import Watch
-from .engines import engine_of
 from .joining import Joined, connection_of, nesting_of
 from .store import SQLAlchemyStore
 from .transaction import Transaction
-
-
-def obstacle(store: SQLAlchemyStore) -> str | None:
-    if store.session is None:
-        return "its store knows no session, as SQLAlchemyStore(db) or SQLAlchemyStore(engine, session=...) would"
-    try:
-        engine = engine_of(store.session)
-    except sa.exc.UnboundExecutionError:
-        return "the session has no default database"
-    return None if _database_of(engine) == _database_of(store.engine) else "its store is in another database"
-
-
-def _database_of(engine: sa.Engine) -> tuple[object, ...]:
-    url = engine.url
-    return url.get_backend_name(), url.host, url.port, url.database, url.query.get("host")
 
 
 class SQLWork(Watch):

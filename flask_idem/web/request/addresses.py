@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any
 
@@ -25,9 +26,13 @@ def client_address(environ: dict[str, Any]) -> object:
     visitor = next((environ[name] for name in _FROM_A_CDN if name in environ), "")
     if not (forwarded or visitor):
         return environ.get("REMOTE_ADDR")
-    texts = [*(forwarded or "").rsplit(",", _MAX_HOPS), environ.get("REMOTE_ADDR") or ""]
-    hops = [hop for hop in map(_hop_in, texts) if hop]
-    if (first := _hop_in(visitor)) and first not in hops:
+    return _start_of_chain(visitor, forwarded or "", environ.get("REMOTE_ADDR") or "")
+
+
+@lru_cache(16)  # A form's request asks several times, and parsing an address is slow.
+def _start_of_chain(visitor: str, forwarded: str, peer: str) -> str:
+    hops = [hop for hop in map(_hop_in, [*forwarded.rsplit(",", _MAX_HOPS), peer]) if hop]
+    if visitor and (first := _hop_in(visitor)) and first not in hops:
         hops.insert(0, first)
     public = [hop for hop in hops if hop.is_global]
     start = hops[: hops.index(public[0]) + 1] if public else hops[:1]

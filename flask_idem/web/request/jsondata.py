@@ -11,7 +11,9 @@ from msgspec import Raw
 NEVER_DENSE_BYTES = 2**18
 
 # About how many bytes of memory a parser needs for each of these. They are part of the stored format.
-_WEIGHTS = {b",": 28, b'"': 24, b".": 84, b"[": 104, b"{": 208, b"0e": 208}
+_WEIGHTS = {b",": 28, b'"': 24, b".": 84, b"[": 104, b"{": 208}
+_EXPONENT_WEIGHT = 208
+_WEIGHTLESS = bytes(range(256)).translate(None, b"".join(_WEIGHTS))
 _EXPONENTS_ALIKE = bytes.maketrans(b"123456789E", b"000000000e")
 _NULL = Raw(b"null")
 
@@ -20,8 +22,9 @@ def is_dense(data: bytes) -> bool:
     """Whether it is large and has so many tiny values, as ``[[],[],...]`` has, that it must not be parsed."""
     if len(data) <= NEVER_DENSE_BYTES:
         return False
-    shape = data.translate(_EXPONENTS_ALIKE)
-    weight = sum(shape.count(mark) * each for mark, each in _WEIGHTS.items())
+    weight = data.translate(_EXPONENTS_ALIKE).count(b"0e") * _EXPONENT_WEIGHT
+    marks = data.translate(None, _WEIGHTLESS)
+    weight += sum(marks.count(mark) * each for mark, each in _WEIGHTS.items())
     return weight > 15 * max(len(data), 2**20)
 
 
