@@ -104,7 +104,8 @@ def _user(
     may_refresh = not user.opaque or _UUID.search(key)
     free = [user.token_variable] if may_refresh else []
     readable: dict[str, object] = {ENTRY + name: text for name, text in entries.items()}
-    shown.update({ENTRY + name: entries[name] for name in evidence.TENANT_NAMES if name in entries})
+    for name in entries.keys() & evidence.TENANT_NAMES:
+        shown[ENTRY + name] = entries[name]
     if user.claims:
         shown["claims"] = evidence.describe(user.claims)
     counted = []

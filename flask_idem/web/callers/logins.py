@@ -86,9 +86,9 @@ class Logins:
         return None
 
     def _flask_login_user(self, request: Request, sent: Mapping[str, Any], session: Mapping[str, Any]) -> User | None:
-        from flask_login import COOKIE_NAME, current_user
+        import flask_login
 
-        user = current_user._get_current_object()
+        user = flask_login.current_user._get_current_object()
         if user is None or not user.is_authenticated:
             return None
         try:
@@ -101,7 +101,7 @@ class Logins:
         claims = {name: value for name, value in tenancy if isinstance(value, (str, int, UUID))}
         if "_user_id" in sent:
             return User(identity, claims, claims_may_change=bool(tenancy))
-        remembered = self._app.config.get("REMEMBER_COOKIE_NAME", COOKIE_NAME) in request.cookies
+        remembered = self._app.config.get("REMEMBER_COOKIE_NAME", flask_login.COOKIE_NAME) in request.cookies
         is_new = "_user_id" in session and not remembered
         return User(identity, claims, "HTTP_AUTHORIZATION", opaque=True, is_new=is_new, claims_may_change=bool(tenancy))
 
@@ -126,7 +126,7 @@ class Logins:
             lapse = error
         if not claims:
             return None
-        steady = {name: value for name, value in claims.items() if name not in _CHANGING_CLAIMS}
+        steady = {name: claims[name] for name in claims.keys() - _CHANGING_CLAIMS}
         variable = variable_of(config["JWT_HEADER_NAME"]) if location == "headers" else None
         identity = "jwt", str(claims.get("iss", "")), _required_id(claims.get(config["JWT_IDENTITY_CLAIM"]))
         return User(identity, steady, variable, lapse=lapse)
