@@ -51,6 +51,7 @@ class Reporter(Struct, eq=False):
     method: str
     enforced: bool
     key: str | None = None
+    #: The key's stored name. It is set once the store has been asked.
     id: str | None = None
     #: The request has let go, so whatever context is current belongs to another.
     detached: bool = False

@@ -162,7 +162,7 @@ def current_gate() -> Any:
 
 def run_to_protect(what: str) -> Run | None:
     """For what is called because of an effect, which a hook or a decorator before the gate would have on every try."""
-    if (run := current_run()) is None and (gate := current_gate()) and gate.is_unopened:
+    if (run := current_run()) is None and (gate := current_gate()) and gate.is_before_claim:
         raise ConfigurationError(
             f"{what} was called by a hook or a decorator that runs before the key is claimed, where it protects"
             " nothing. Call it from the view, or write @idempotent above that decorator."

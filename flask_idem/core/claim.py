@@ -50,7 +50,7 @@ Verdict = Literal[
     "unproven",  # The request differs from the first in something that a retry must match.
     "elsewhere",  # The same request was made under another name.
     "unreadable",
-    "absent",  # For a claim that only looks: there is no record.
+    "absent",  # For a claim that takes nothing: there is no record.
 ]
 WINS = ("run", "recover")
 
@@ -93,7 +93,7 @@ class Claim(Struct, eq=False):
     #: If set, it takes over from this very value, and from nothing else.
     expected: bytes | None = None
     #: It says what the store has, and takes nothing.
-    only_looks: bool = False
+    takes_nothing: bool = False
 
     #: Another request's record that this claim has met, and its name.
     found: Record | None = None
@@ -118,7 +118,7 @@ class Claim(Struct, eq=False):
 
     def acquire(self) -> Verdict:
         """Win the key, or say what stands in the way. Raises ``StoreError``."""
-        if self.only_looks:
+        if self.takes_nothing:
             entry = self.read(self.name)
             return (entry and self._meet(entry.value)) or "absent"
         terms = self.terms
@@ -174,7 +174,7 @@ class Claim(Struct, eq=False):
     def _insert(self, value: bytes) -> tuple[bytes | None, bytes | None]:
         """The record and its pointer in one round trip. Returns what stood in the way of each.
 
-        For the pointer that is empty if it has yet to be looked at. So it is under ``previous=``, with several.
+        Under ``previous=`` there are several pointers, and none goes along. Empty bytes then say that they are to come.
         """
         write = Write(self.name, value, self.terms.life)
         try:
@@ -214,7 +214,7 @@ class Claim(Struct, eq=False):
             return "in_progress"
         if not self.matches(found.proofs):
             return "unproven"
-        return "unknown" if self.only_looks else self._take_over(found, entry)
+        return "unknown" if self.takes_nothing else self._take_over(found, entry)
 
     def _take_over(self, found: Record, entry: Entry) -> Verdict | None:
         terms = self.terms

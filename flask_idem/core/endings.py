@@ -5,7 +5,7 @@ of four fates:
 
 - ``STORE``: retries get this run's answer.
 - ``GIVE_BACK``: the key is as this run found it. That is free, or as an earlier attempt left it.
-- ``HOLD``: the outcome is unknown, and no retry runs.
+- ``HOLD``: the outcome is unknown. No retry runs, until an operator or the app's ``recover`` function says so.
 - ``ABANDON``: the key is left as a killed worker would leave it. That is unknown too, but a retry carries on if the
   view is resumable or has ``on_crash="rerun"``.
 
@@ -34,7 +34,7 @@ class Ending(enum.IntEnum):
 class Effect(enum.IntEnum):
     #: It called ``release()``, which says that it did nothing.
     RELEASED = 0
-    #: Its transaction was rolled back.
+    #: Its transaction was rolled back. Only a run that failed or was interrupted has this.
     UNDONE = 1
     #: Nothing was seen. That proves nothing, since a call to a payment provider can't be seen.
     UNSEEN = 2
@@ -96,7 +96,7 @@ class Terms:
 
     @cached_property
     def side_life(self) -> float:
-        """The same for its pointers and pages, which must outlive the record."""
+        """The same for the values beside its record, such as pointers, which must outlive it."""
         return self.life + max(2 * self.lease, self.life / 24)
 
 

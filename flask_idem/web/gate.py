@@ -1,14 +1,20 @@
 """One covered request, from top to bottom: run the view, replay its answer, or refuse.
 
-``hooks.py`` makes a gate for each covered request, and a wrapper around the view calls :meth:`Gate.open`. Start-up has
-put that wrapper there, or failed. Read :meth:`Gate._decide` first.
+``hooks.py`` makes a gate for each covered request, and calls :meth:`Gate.open` just before the view. Where decorators
+stand between the two, start-up has put a wrapper inside them that does so, or has failed. Read :meth:`Gate._decide`
+first.
 
-The view runs only once its claim is won, and the store lets one request win. The claim's name has the caller in it, so
-the claim also takes a pointer whose name has not. That stops a retry which looks like another caller's, unless both
-callers are verified. What becomes of the key afterwards is in ``core/endings.py``.
+The view runs only once its claim is won, and the store lets one request win. The claim has a lease, so a killed worker
+leaves its key unknown and not free. ``Attempt.ending`` judges how the view ended, and the table in ``core/endings.py``
+says what then becomes of the key.
+
+The claim's name has the caller in it, and a retry may look like another caller's, as after a login. So the claim also
+takes a second name, which leaves the caller out, and puts there a pointer to its record. Whoever meets that pointer
+does not run, unless both callers are known to differ, as two logged-in users are.
 
 A stored response goes out only where three things match: the name, the fingerprint, and the proof. The proof has what
-the caller showed of itself, such as a token, and whatever else the app looked up.
+the app looked up in the request. Without a scope function it also has what the caller showed of itself, such as a
+token. ``Claim._meet`` makes the comparison.
 """
 
 from __future__ import annotations
@@ -64,10 +70,11 @@ class Gate(Struct, eq=False):
     environ: dict[str, Any]
     body: Body
     session: SentSession
+    #: What the request commits to the app's own databases.
     work: Work
     reporter: Reporter
     #: The app's hooks and outer decorators are running. They come before the claim, so nothing protects them.
-    is_unopened: bool
+    is_before_claim: bool
 
     #: Takes the place of the request's environ, to notice what the app looks up.
     reads: Reads | None = None
@@ -79,7 +86,8 @@ class Gate(Struct, eq=False):
     proofs: dict[Claim, Proof] = {}
     #: How often a form has been corrected under its key.
     _correction: int = 0
-    _only_looks: bool = False
+    #: A decorator has refused the request, which may still get its replay. See :meth:`look_up`.
+    _takes_nothing: bool = False
 
     #: One of these is set once the gate has opened, unless the view runs without a claim.
     attempt: Attempt | None = None
@@ -88,6 +96,7 @@ class Gate(Struct, eq=False):
     replayed_cookies: list[str] | None = None
     #: Flask has called the view, so no hook has answered in its place.
     is_dispatched: bool = False
+    #: The gate has begun to decide, and it has decided that the view runs.
     was_opened: bool = False
     may_run: bool = False
     is_replay: bool = False
@@ -99,7 +108,7 @@ class Gate(Struct, eq=False):
         if not self.may_run and self.answer is None:
             if self.is_over:
                 raise ConfigurationError("A decorator called this view after its request. Put @idempotent above it.")
-            self.is_unopened = False
+            self.is_before_claim = False
             self.was_opened = True
             if self.plan.local_only and not is_local(self.request):
                 raise ConfigurationError(UNSET_STORE)
@@ -132,11 +141,12 @@ class Gate(Struct, eq=False):
         # This request has won. From here on, what the app looks up goes into the proof.
         proof = self.proofs[claim]
         if self.reads is None and policy.fingerprint in ("content", "bytes"):
+            # There is a scope function. An app with its own fingerprint has said what counts, so no header does.
             self.reads = watch_headers(request, proof.note)
         reads = self.reads or Reads()
         reads.note = proof.note
         run = Run(claim, verdict == "recover")
-        visible_run = vars(request)[RUN] = run if self.plan.is_enforced else None
+        visible_run = vars(request)[RUN] = run if self.plan.is_enforced else None  # An observed view sees no claim.
         self.attempt = Attempt(
             run, visible_run, proof, reads, self.reporter, source, policy.store_statuses, self.placement.sees_function
         )
@@ -168,7 +178,7 @@ class Gate(Struct, eq=False):
         proof = Proof(plan, naming, name, caller, self.environ)
         if caller.shown:
             proof.add(caller.shown)
-        if self.read_before and caller.shown is not None:
+        if self.read_before and caller.shown is not None:  # The caller is a guess, so what the hooks read counts too.
             self._note_earlier_reads(proof)
 
         path = self.path if self.path.isascii() and self.path.isprintable() else quote(self.path)
@@ -176,10 +186,11 @@ class Gate(Struct, eq=False):
             self.key, self.request.method, path[:_MAX_STORED_PATH], self.fingerprint, (proof.hashes,), time()
         )
         if not (plan.guesses_caller or self.placement.is_outermost):
+            # Only look_up() compares this, for a retry that a decorator has refused.
             record.sender = keyspace.mac(self.fingerprint, self.key, credentials_in(self.environ))
 
         claim = Claim(keyspace, keyspace.store, name, record, proof.matches, [], plan.terms, self.reporter, self.work)
-        claim.only_looks = self._only_looks
+        claim.takes_nothing = self._takes_nothing
         if plan.policy.transaction:
             claim.store = self.work.store_for(keyspace.store)
         if "caller" in naming.scope_by:
@@ -193,12 +204,17 @@ class Gate(Struct, eq=False):
         return claim
 
     def _fit_to_scope(self, pointer: Pointer) -> None:
+        """A scope function names the same caller on each try, so as a rule the pointer is read and not written.
+
+        ``web/later.py`` writes it after all if the response changes the session or sets a cookie.
+        """
         session = self.session
         if session.live.modified and not session.entries and steady_entries(texts_of(session.entries_now())):
-            pointer.verifier = ""  # A hook may have just made this caller up, and will make up another for the retry.
+            # A hook has just begun this session, perhaps for a guest whom it made up. The retry would get another.
+            pointer.verifier = ""
         elif self.plan.previous is None and (session.in_cookie or not self.plan.policy.transaction):
-            # A scope function knows its caller, so the pointer can wait until a response changes that caller. It
-            # can't where old workers rely on it, or where a login is saved before its transaction commits.
+            # Otherwise later is too late: old workers look for the pointer, or a server-side session saves a login
+            # before the transaction commits.
             pointer.only_looks = True
 
     def identify(self, naming: Naming, new_cookies: dict[str, str] | None = None) -> Caller:
@@ -239,7 +255,7 @@ class Gate(Struct, eq=False):
             self.reporter.rejected(refusal.reason)
             if is_browser(self.environ):  # A visitor's page leaves the cause out, so the log must have it.
                 self.reporter.warn(f"was refused: {refusal.reason}. {refusal.description}")
-        elif self.attempt is None and self.session.may_be_stale:
+        elif self.attempt is None and self.session.may_be_stale:  # Saving it could undo the first request's changes.
             self.session.live.modified = False  # It is then saved only if the app's handler of refusals changes it.
         self.answer = answers.render(self.runtime.app, self.request, refusal)
 
@@ -271,7 +287,7 @@ class Gate(Struct, eq=False):
         """A decorator has refused this request ahead of the gate. It may have done so because the first try worked,
         as when a name is now taken. So a retry still gets its own answer, and nothing is claimed.
         """
-        self._only_looks = True
+        self._takes_nothing = True
         try:
             if (found := read_key(self.plan.policy, self.request, self.body)) is None:
                 return

@@ -122,7 +122,7 @@ def _full_dispatch(runtime: Runtime, with_hooks: Callable[..., Any], *args: Any)
     try:
         return with_hooks(*args)
     finally:
-        gate.is_unopened = False
+        gate.is_before_claim = False
         if gate.reads is not None:
             hand_back(request, gate.reads, environ, is_streaming=bool(gate.attempt and gate.attempt.recording))
 
@@ -157,7 +157,7 @@ def _dispatch(runtime: Runtime, run_view: Callable[..., Any], is_flasks_own: boo
         if not (isinstance(error, Answered) or refusal_in(error)):
             raise
     finally:
-        gate.is_unopened = False
+        gate.is_before_claim = False
         if gate.work.is_watched:
             gate.work.leave()
         if gate.attempt is not None and gate.plan.policy.resumable and gate.session.live.modified:
@@ -191,7 +191,7 @@ def _process(after_hooks: Callable[..., Response], *args: Any) -> Response:
         return after_hooks(*args)
     attempt = gate.attempt
     session = gate.session
-    gate.is_unopened = False
+    gate.is_before_claim = False
     # A decorator's answer may give way to a replay. The answer of a hook stands.
     was_answered_ahead = not gate.was_opened and gate.is_dispatched and gate.plan.is_enforced
     if was_answered_ahead and gate.answer is None and args[-1].status_code in _VALIDATORS_STATUSES:
