@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable
 from contextvars import Context
-from time import monotonic, sleep
 
 from blinker import Signal
 from flask import Flask
@@ -63,7 +63,7 @@ class Reporter(Struct, eq=False):
         return f"{self.method} {self.endpoint}: key {self.key!r} (id {self.id})"
 
     def claimed(self, attempt: int) -> None:
-        self.claimed_at = monotonic()
+        self.claimed_at = time.monotonic()
         if signals.key_claimed.receivers:
             self._send(signals.key_claimed, signals.KeyClaimed, attempt)
 
@@ -72,7 +72,7 @@ class Reporter(Struct, eq=False):
         if outcome in _WARNINGS:
             self.warn(_WARNINGS[outcome])
         if signals.key_settled.receivers:
-            self._send(signals.key_settled, signals.KeySettled, outcome, monotonic() - self.claimed_at)
+            self._send(signals.key_settled, signals.KeySettled, outcome, time.monotonic() - self.claimed_at)
 
     def duplicate(self, outcome: str, cause: str | None = None) -> None:
         if outcome in ("outcome_unknown", "response_unavailable"):
@@ -143,11 +143,11 @@ def win(
 def _keep_trying(claim: Claim, old: Claim | None, wait: float) -> tuple[Verdict, Claim]:
     outcome: tuple[Verdict, Claim] = "in_progress", claim
     wait = max(wait, _IN_FLIGHT_SECONDS * (claim.store.defers and claim.terms.defers))
-    deadline = monotonic() + wait
+    deadline = time.monotonic() + wait
     pause = _FIRST_PAUSE
     # The pauses are counted as well as the clock, which a test may have frozen.
-    while outcome[0] == "in_progress" and (time_left := min(deadline - monotonic(), wait)) > 0:
-        sleep(min(pause, time_left))
+    while outcome[0] == "in_progress" and (time_left := min(deadline - time.monotonic(), wait)) > 0:
+        time.sleep(min(pause, time_left))
         wait -= pause
         pause = min(pause * 1.5, _LONGEST_PAUSE)
         outcome = acquire_either(claim, old) if old else (claim.acquire(), claim)

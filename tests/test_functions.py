@@ -436,6 +436,18 @@ def test_a_cancelled_call_leaves_its_key_as_far_as_it_got(where, then):
     assert (outcome(lambda: asyncio.run(ship(1))), shop.runs) == (then, [1])
 
 
+def test_no_thread_of_an_async_call_outlives_its_event_loop():
+    """A thread-local session would keep its snapshot, and a later ``recover`` would miss the first attempt's rows."""
+    shop, threads = Shop(), []
+
+    @shop.idem.once("ship", key=lambda order: threads.append(threading.current_thread()) or order)
+    async def ship(order):
+        return order
+
+    assert asyncio.run(ship(1)) == 1
+    assert [thread.is_alive() for thread in threads] == [False]
+
+
 def test_tasks_side_by_side_each_have_their_own_claim():
     shop = Shop()
 

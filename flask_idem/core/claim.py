@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal, Protocol
 
-from msgspec import Struct, field
+from msgspec import field
 from msgspec.structs import replace
 
 from ..stores.base import Entry, KeyBusyError, Store, StoreError, StoreFullError, ValueTooLargeError, Work, Write
@@ -27,6 +27,7 @@ from .endings import Terms
 from .keeper import Chore, current_keeper, keepers
 from .keyspace import Keyspace
 from .older import is_older_copy
+from .opaque import Opaque
 from .pointers import Pointer, Target, pointer_format, unpack_pointer
 from .record import FORMAT, Record, Step, data_of, encode, pack, side_value, unpack
 
@@ -55,7 +56,7 @@ Verdict = Literal[
 WINS = ("run", "recover")
 
 
-class Answer(Struct):
+class Answer(Opaque):
     """What a run leaves for its retries."""
 
     status: int | None
@@ -78,7 +79,7 @@ class ClaimLostError(Exception):
     """Another request has taken the key over, or the store has lost it."""
 
 
-class Claim(Struct, eq=False):
+class Claim(Opaque):
     keyspace: Keyspace
     #: The keyspace's store, or the run's transaction in it.
     store: Store
@@ -111,7 +112,8 @@ class Claim(Struct, eq=False):
     _prolonged_at: float = 0.0
     _owner: bytes = field(default_factory=_new_owner)
     _numbers: Iterator[int] = field(default_factory=itertools.count)
-    _saving: threading.Lock = field(default_factory=threading.Lock)
+    # The lambda looks the lock's class up late, since gevent may replace it after this import.
+    _saving: threading.Lock = field(default_factory=lambda: threading.Lock())
     _pages: dict[str, bytes] = {}
 
     # Winning
@@ -322,8 +324,12 @@ class Claim(Struct, eq=False):
         own = Target(self.name, pointer.verifier, is_foreign=pointer.is_foreign)
         ttl = self.terms.side_life
         for _ in _RACES:
-            # An earlier attempt has left the pointer there, and a full store could not say so in reply to an insert.
-            if (pointer.only_looks or self.taken) and not existing and (entry := self.read(pointer.name, store)):
+            # After a takeover or a run the pointer may well be there. A full store would only refuse an insert.
+            if (
+                (pointer.only_looks or self.taken or insists)
+                and not existing
+                and (entry := self.read(pointer.name, store))
+            ):
                 existing = entry.value
             successor = self._in_place_of(existing, own, pointer, insists) if existing else own
             if isinstance(successor, str):

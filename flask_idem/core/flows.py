@@ -7,17 +7,13 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import os
 from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from typing import Any
 
 from ..stores.base import Store
-
-_MAX_THREADS = 64
 
 Flow = Generator[Callable[[], Any], Any, Any]
 
@@ -79,22 +75,13 @@ def then_commit(flow: Flow, store: Store) -> Flow:
 
 
 async def _off_the_loop(call: Callable[[], Any]) -> Any:
-    loop = asyncio.get_running_loop()
-    is_over = asyncio.Event()
-    job = _threads_of(os.getpid()).submit(copy_context().run, call)
-    job.add_done_callback(lambda job: loop.is_closed() or loop.call_soon_threadsafe(is_over.set))
+    # The loop's own threads end with it. Those of a shared pool would carry thread-local sessions between requests.
+    task = asyncio.get_running_loop().run_in_executor(None, copy_context().run, call)
     try:
-        await is_over.wait()
+        return await asyncio.shield(task)
     except asyncio.CancelledError:
         # A thread can't be stopped, and the flow must not clean up beside it.
-        while not is_over.is_set():
-            with suppress(asyncio.CancelledError):
-                await is_over.wait()
+        while not task.done():
+            with suppress(BaseException):
+                await asyncio.shield(task)
         raise
-    return job.result()
-
-
-@cache
-def _threads_of(pid: int) -> ThreadPoolExecutor:
-    """Not the loop's own executor, whose threads an async view would start anew for each request."""
-    return ThreadPoolExecutor(_MAX_THREADS, "flask-idem-call")

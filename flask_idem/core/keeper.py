@@ -24,9 +24,9 @@ MAX_CHORES = 10_000
 MAX_CHORE_BYTES = 64 * 2**20
 FLUSH_SECONDS = 5.0
 _ROUND_SECONDS = 0.2
-# After this many failures in one round the store is taken to be down, and is left alone for a moment.
+# After this many failures in one round the store is taken to be down, and the other chores are not tried.
 _ROUND_FAILURES = 3
-_PAUSE_SECONDS = 0.7
+_LONGEST_PAUSE = 0.7
 
 
 class Lease(Protocol):
@@ -50,9 +50,10 @@ class Backlog:
 
     #: The process is about to exit, so no chore waits for its time.
     is_last_call = False
-    resume_at = 0.0
     count = 0
     _bytes = 0
+    _pause = 0.0
+    _resume_at = 0.0
 
     def __init__(self) -> None:
         self._chores: deque[Chore] = deque()
@@ -69,10 +70,11 @@ class Backlog:
         return True
 
     def work(self) -> None:
+        """One round. While chores fail, the rounds come less and less often."""
+        if time.monotonic() < self._resume_at and not self.is_last_call:
+            return
         failures = 0
         for _ in range(self.count):
-            if time.monotonic() < self.resume_at and not self.is_last_call:
-                return
             chore = self._chores.popleft()
             try:
                 is_finished = self._try(chore)
@@ -86,8 +88,9 @@ class Backlog:
                 else:
                     self._chores.append(chore)
             if failures == _ROUND_FAILURES:
-                self.resume_at = time.monotonic() + _PAUSE_SECONDS
-                return
+                break
+        self._pause = min(self._pause * 2 or 0.1, _LONGEST_PAUSE) if failures else 0.0
+        self._resume_at = time.monotonic() + self._pause
 
     def _try(self, chore: Chore) -> bool:
         now = time.monotonic()

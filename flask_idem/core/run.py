@@ -9,13 +9,14 @@ from typing import Any, NoReturn
 from weakref import WeakSet
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import field
 from msgspec.structs import replace
 
 from ..stores.base import StoreError
 from . import pages
 from .claim import Answer, Claim
 from .endings import GIVE_BACK, HOLD, STORE, Effect, Ending, Fate, fate_of
+from .opaque import Opaque
 from .record import Step, encode
 from .results import UNFIT
 
@@ -38,7 +39,7 @@ class Halt(BaseException):
         self.detail = detail
 
 
-class Releasable(Struct, kw_only=True, eq=False, weakref=True):
+class Releasable(Opaque, kw_only=True, weakref=True):
     """A run or a step, which may say that it did nothing. A retrying decorator may call its function more than once."""
 
     is_released: bool = False

@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
-from msgspec import field
 from msgspec.structs import replace
 
 from ..stores.base import StoreError
@@ -55,8 +54,8 @@ class StepCall(Releasable):
     #: Version 0.2.0 began this call, and that version had no keys without a name.
     began_with_named_keys: bool = False
     #: Hashes of the names that this call has given to ``derive_key``, and those that its finished inner steps have.
-    derived: set[bytes] = field(default_factory=set)
-    derived_inside: set[bytes] = field(default_factory=set)
+    derived: set[bytes] = set()
+    derived_inside: set[bytes] = set()
 
     def release(self) -> None:
         if self._may_release:

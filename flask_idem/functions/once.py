@@ -15,7 +15,6 @@ from typing import Any
 from weakref import WeakSet
 
 from flask import Flask, current_app, has_app_context, has_request_context
-from msgspec import Struct
 
 from ..admission import Reporter, refuse, refuse_for, win
 from ..core.claim import WINS, Answer, Claim
@@ -23,6 +22,7 @@ from ..core.endings import Ending, Terms
 from ..core.flows import Flow, then_commit
 from ..core.keeper import current_keeper
 from ..core.keyspace import Keyspace
+from ..core.opaque import Opaque
 from ..core.outages import summarise
 from ..core.record import Record
 from ..core.results import UNFIT, Codec, ResultError
@@ -125,7 +125,7 @@ class Once:
         return (yield call)
 
 
-class Call(Struct):
+class Call(Opaque):
     """One call and its key. For an ``async def`` function, what its flow yields runs on other threads."""
 
     once: Once

@@ -9,12 +9,12 @@ from functools import wraps
 from typing import Any, TypeVar
 
 from flask import Response, has_request_context
-from msgspec import Struct
 from werkzeug.exceptions import HTTPException
 
 from ..admission import Reporter
 from ..core.claim import Answer
 from ..core.endings import GIVE_BACK, Ending
+from ..core.opaque import Opaque
 from ..core.pointers import Pointer
 from ..core.run import Run
 from ..current import GATE, get_request, running
@@ -74,7 +74,7 @@ def entrance(view: Callable[..., Any], post: object, on_bypass: Callable[[bool],
     return gated_async if inspect.iscoroutinefunction(view) else gated
 
 
-class Attempt(Struct):
+class Attempt(Opaque):
     run: Run
     #: The run as the view sees it. An observed view must behave as if it had no claim.
     visible_run: Run | None

@@ -6,8 +6,7 @@ import enum
 from collections.abc import Callable, Mapping
 from uuid import UUID
 
-from msgspec import Struct
-
+from ..core.opaque import Opaque
 from ..errors import ConfigurationError, IdempotencyError
 from .callers.logins import User
 
@@ -18,7 +17,7 @@ ENTRY = "session:"
 BROWSER = "browser"
 
 
-class Caller(Struct):
+class Caller(Opaque):
     #: It is part of the stored name, so each identity has keys of its own.
     identity: tuple[object, ...]
     #: How it is known to differ from others: one of ``core.pointers.VERIFIERS``. Empty for a guess.

@@ -24,10 +24,10 @@ from typing import Any
 from urllib.parse import quote
 
 from flask import Request, Response
-from msgspec import Struct
 
 from ..admission import Reporter, win
 from ..core.claim import WINS, Claim, Verdict
+from ..core.opaque import Opaque
 from ..core.outages import summarise
 from ..core.pointers import Pointer
 from ..core.record import Record
@@ -61,7 +61,7 @@ _BEHIND_A_VALIDATOR = (
 )
 
 
-class Gate(Struct, eq=False):
+class Gate(Opaque):
     runtime: Runtime
     plan: Plan
     placement: Placement

@@ -14,9 +14,9 @@ from functools import cache
 from typing import Any
 
 from flask import Request, has_request_context
-from msgspec import Struct
 from werkzeug.datastructures import EnvironHeaders, ImmutableMultiDict
 
+from ..core.opaque import Opaque
 from ..current import get_request
 from ..plans import Naming, Plan
 from ..stores.summary import Proof as StoredProof
@@ -67,7 +67,7 @@ _get = dict.get
 _getitem = dict.__getitem__
 
 
-class Proof(Struct):
+class Proof(Opaque):
     plan: Plan
     naming: Naming
     name: str

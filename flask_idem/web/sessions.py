@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from msgspec import Struct
-
+from ..core.opaque import Opaque
 from .callers.evidence import describe
 
 
-class SentSession(Struct):
+class SentSession(Opaque):
     """Made before the app's hooks run, to see the session as the caller sent it."""
 
     live: Any

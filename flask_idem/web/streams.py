@@ -5,14 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 
-from msgspec import Struct
-
+from ..core.opaque import Opaque
 from ..core.run import Run
 from ..current import current_request, refusal_in, running
 from .proofs import Reads
 
 
-class Recording(Struct):
+class Recording(Opaque):
     """Replaces a response's iterable."""
 
     chunks: Iterator[bytes]

@@ -210,6 +210,40 @@ def test_greenlets_share_a_store_and_leases_are_renewed(store_url):
     assert python(UNDER_GEVENT, store_url) == ["15"]
 
 
+PATCHED_AFTER_IMPORT = """
+from flask import Flask
+from flask_idem import Idempotency, current_claim, idempotent
+from flask_idem.stores import MemoryStore
+import gevent, gevent.event, gevent.monkey
+gevent.monkey.patch_all()
+
+class Slow(MemoryStore):
+    def replace(self, *args):
+        is_renewing.set()
+        gevent.sleep(0.05)
+        return super().replace(*args)
+
+app, is_renewing = Flask("shop"), gevent.event.Event()
+Idempotency(app, store=Slow(), lease=1.5, wait=20)
+
+@app.post("/")
+@idempotent
+def pay():
+    is_renewing.wait()
+    current_claim.keep()
+    return "paid"
+
+tries = [gevent.spawn(app.test_client().post, headers={"Idempotency-Key": "k"}) for _ in range(2)]
+print(*(each.get().text for each in tries))
+"""
+
+
+@pytest.mark.slow
+def test_no_wait_blocks_a_worker_that_gevent_patched_after_the_import():
+    """That is the order under gunicorn's --preload. The view waits for a renewal, and its duplicate for the view."""
+    assert python(PATCHED_AFTER_IMPORT) == ["paid", "paid"]
+
+
 @pytest.mark.parametrize("kind", ["redis", "memcached", "postgresql", "mariadb"])
 def test_hosts_whose_clocks_differ_by_a_minute_agree_on_a_lease(new_store_url, open_store, monkeypatch, kind):
     store = open_store(new_store_url(kind))

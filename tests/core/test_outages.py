@@ -3,6 +3,7 @@
 import time
 from unittest.mock import Mock
 
+import pytest
 from freezegun import freeze_time
 
 from flask_idem.core import keeper
@@ -48,15 +49,16 @@ def test_a_short_outage_soon_after_another_is_logged_in_the_end(caplog):
     )
 
 
-def test_failing_chores_back_off_together_and_all_run_once_the_store_is_back():
+@pytest.mark.parametrize(("chores", "most_tries"), [(1, 35), (500, 100)])
+def test_failing_chores_back_off_together_and_all_run_once_the_store_is_back(chores, most_tries):
     backlog, write = keeper.Backlog(), Mock(side_effect=ConnectionError, return_value=None)
     with freeze_time() as clock:
-        for _ in range(500):
+        for _ in range(chores):
             backlog.add(keeper.Chore(write, time.monotonic() + 3600))
         for _ in range(100):
             backlog.work()
             clock.tick(0.2)
-        assert 0 < write.call_count < 100
+        assert 0 < write.call_count < most_tries
         write.side_effect = None
         clock.tick(1)
         backlog.work()

@@ -275,6 +275,21 @@ def test_a_claim_follows_its_slot_to_another_node(redis_cluster, kind, answer):
     assert admin(target).strlen(name) == len(answer)
 
 
+@pytest.mark.parametrize("kind", [redis.RedisCluster, valkey.ValkeyCluster])
+def test_a_new_key_is_claimed_on_the_node_that_has_just_got_its_slot(redis_cluster, kind):
+    client = kind("127.0.0.1", redis_cluster[0].port)
+    store, name = RedisStore(client), f"moved:{kind.__name__}"
+    assert store.insert(f"{{{name}}}", CLAIM, 60) is None
+    assert store.delete(f"{{{name}}}", CLAIM)
+    target = next(node for node in redis_cluster if node.port != client.get_node_from_key(name).port)
+    target_id = admin(target).execute_command("CLUSTER", "MYID")
+    admin(target).execute_command("CLUSTER", "BUMPEPOCH")
+    for node in sorted(redis_cluster, key=lambda node: node is not target):
+        admin(node).execute_command("CLUSTER", "SETSLOT", client.keyslot(name), "NODE", target_id)
+    assert store.insert(name, CLAIM, 60) is None
+    assert admin(target).strlen(name) == len(CLAIM)
+
+
 def test_a_cluster_without_replicas_cannot_confirm_a_claim(redis_cluster):
     store = RedisStore(redis.RedisCluster("127.0.0.1", redis_cluster[0].port), wait_for_replicas=1, timeout=2)
     with pytest.raises(StoreError, match="0 of 1"):

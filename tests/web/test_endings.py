@@ -2,6 +2,7 @@
 
 import gc
 import http.client
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
@@ -442,6 +443,24 @@ def test_a_request_is_freed_without_the_garbage_collector(app, cover, idle_keepe
         assert seen[0]() is None
     finally:
         gc.enable()
+
+
+def test_an_error_reporter_finds_no_credential_in_our_own_objects(app, client, cover):
+    shown = []
+
+    def note_locals(frame, event, argument):
+        values = frame.f_locals.values() if "flask_idem" in frame.f_code.co_filename else ()
+        ours = [value for value in values if type(value).__module__.startswith("flask_idem")]
+        shown.extend(repr(value) for value in ours if not isinstance(value, dict))  # It scrubs a dict by its keys.
+
+    cover(lambda: "ok")
+    send(client, key="first")
+    sys.setprofile(note_locals)
+    try:
+        assert twice(client, headers={"X-API-Key": "hunter2"}) == [200, "replayed"]
+    finally:
+        sys.setprofile(None)
+    assert shown and not any("hunter2" in text for text in shown)
 
 
 def test_a_success_that_never_reached_the_gate_is_reported(app, client, runs, events, caplog):

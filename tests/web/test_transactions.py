@@ -1,6 +1,7 @@
 """Views that write to a database, with an ordinary claim and with ``transaction=True``."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -241,7 +242,8 @@ def test_no_view_runs_once_a_wait_for_a_pointer_has_undone_its_hooks(
     shop, waiting, rivals = open_shop(new_store_url(kind), transaction=True), threading.Event(), []
     shop.app.before_request(lambda: shop.db.session.execute(sa.insert(shop.Order)).close() if has_hook else None)
     # The rival's first pause lasts until the first request is over.
-    monkeypatch.setattr(admission, "sleep", lambda seconds: waiting.set() or first_is_over.wait(30))
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: waiting.set() or first_is_over.wait(30))
+    monkeypatch.setattr(admission, "time", clock)
     first_is_over = threading.Event()
 
     def post(api_key):

@@ -133,7 +133,7 @@ class RedisStore(Store):
     def _insert(self, writes: list[Any], *reads: Command) -> Found:
         commands = []
         for name, value, ttl in writes:
-            commands.append((b"SET", name, value, b"NX", b"GET", b"PX", math.ceil(ttl * 1000)))
+            commands.append(("SET", name, value, b"NX", b"GET", b"PX", math.ceil(ttl * 1000)))
         replies = self._server.run(_call, [*commands, *reads, *self._wait], name)
         if self._wait and replies[0] in (None, writes[0][1]):  # A replay needs no replica.
             self._require_replicas(replies)

@@ -7,8 +7,8 @@ from typing import Any
 from uuid import UUID
 
 from flask import Flask, Request, g
-from msgspec import Struct
 
+from ...core.opaque import Opaque
 from ...current import current_gate
 from ...errors import IdempotencyError
 from ...options import variable_of
@@ -21,7 +21,7 @@ _CHANGING_CLAIMS = frozenset(
 )
 
 
-class User(Struct, frozen=True):
+class User(Opaque):
     identity: tuple[str, ...]
     #: What else is known that tells this user from another with the same id.
     claims: Mapping[str, object] = {}
