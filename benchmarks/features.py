@@ -16,7 +16,7 @@ from urllib.parse import urlencode
 from uuid import uuid4
 
 from cryptography.fernet import Fernet
-from flask import request
+from flask import flash, request
 from werkzeug.datastructures import FileStorage
 from werkzeug.test import encode_multipart
 
@@ -61,6 +61,9 @@ def _cases(row: Callable[..., list[object]]) -> Iterator[list[object]]:
         call = KeyInBody(urlencode(fields).encode(), content_type=FORM)
         yield row(f"a form of {count:,} fields", call, _read_form)
         yield row("the same with `from_form()`", call, _read_form, key=from_form("idempotency_key"))
+    browser = {"Cookie": "_ga=GA1.2.3; theme=dark; cart=12", "X-Forwarded-For": "8.8.8.8, 10.0.0.1"}
+    call = KeyInBody(f"idempotency_key={BLANK_KEY}&item=tea".encode(), content_type=FORM, headers=browser)
+    yield row("a form with cookies, whose view flashes", call, _flash, key=from_form())
     for size, length in ("10 KiB", 10 * 2**10), ("10 MiB", 10 * 2**20):
         file = FileStorage(io.BytesIO(os.urandom(length)), "f")
         boundary, body = encode_multipart({"idempotency_key": BLANK_KEY, "file": file})
@@ -79,6 +82,11 @@ def _cases(row: Callable[..., list[object]]) -> Iterator[list[object]]:
 
 def _read_form() -> Any:
     return apps.ANSWER if request.form else None
+
+
+def _flash() -> Any:
+    flash("Thank you")
+    return _read_form()
 
 
 def _other_costs(url: str) -> Iterator[list[object]]:

@@ -58,7 +58,8 @@ class Statements:
         self.update = table.update().where(owned).values(changes)
         self.remove = table.delete().where(owned)
         self.select = entries.where(named)
-        self.select_pair = entries.where(named | (column.id == sa.bindparam("other")))
+        # PostgreSQL answers two lookups by key sooner than one with OR.
+        self.select_pair = sa.union_all(self.select, entries.where(column.id == sa.bindparam("other")))
         self.page = entries.where(later_name).order_by(column.id).limit(_PAGE_ROWS)
         window = names.where(later_name).order_by(column.id).limit(_WINDOW_ROWS).subquery("w")
         self.window_end = sa.select(sa.func.max(window.c.id))
