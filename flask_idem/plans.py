@@ -53,7 +53,7 @@ class Plan:
         return any(each and each.scope is None and "caller" in each.scope_by for each in (self.naming, self.previous))
 
     @cached_property
-    def free(self) -> frozenset[str]:
+    def free_headers(self) -> frozenset[str]:
         """The WSGI names of the headers that a retry need not match, because they are ignored or may hold the key."""
         return self.policy.ignore_headers.union(*(source.variables for source in self.policy.key))
 

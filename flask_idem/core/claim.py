@@ -24,7 +24,7 @@ from ..stores.base import Entry, KeyBusyError, Store, StoreError, StoreFullError
 from ..stores.summary import TOKEN_BYTES, Proof
 from . import pages
 from .endings import Terms
-from .keeper import Chore, current_keeper, keepers
+from .keeper import Chore, keepers
 from .keyspace import Keyspace
 from .older import is_older_copy
 from .opaque import Opaque
@@ -32,7 +32,8 @@ from .pointers import Pointer, Target, pointer_format, unpack_pointer
 from .record import FORMAT, Record, Step, data_of, encode, pack, side_value, unpack
 
 COOKIE_SECONDS = 60.0
-_RACES = range(12)
+
+_MAX_RACES = 8
 # After a longer run the connection may have been dropped, and a wait for the reply adds nothing to speak of.
 _QUICK_SECONDS = 0.25
 # A claim that timed out may still be on its way, and land after the write that takes it back.
@@ -108,13 +109,14 @@ class Claim(Opaque):
     is_lost: bool = False
     has_ended: bool = False
     renew_at: float = math.inf
-    #: When its pointers and pages were last written. Until a renewal does that, it is when the claim was won.
+    _won_at: float = 0.0
+    #: When its pointers and pages were last written.
     _prolonged_at: float = 0.0
     _owner: bytes = field(default_factory=_new_owner)
     _numbers: Iterator[int] = field(default_factory=itertools.count)
     # The lambda looks the lock's class up late, since gevent may replace it after this import.
     _saving: threading.Lock = field(default_factory=lambda: threading.Lock())
-    _pages: dict[str, bytes] = {}
+    _pages: dict[str, bytes] = field(default_factory=dict)
 
     # Winning
 
@@ -130,11 +132,11 @@ class Claim(Opaque):
         record.ttl = terms.ttl
         keeper = keepers[os.getpid()]
         try:
-            for _ in _RACES:
+            for _ in range(_MAX_RACES):
                 if verdict := self._try_to_acquire():
                     break
             if verdict not in WINS:
-                self.record = record
+                self.record = record  # A takeover that was withdrawn has left the earlier attempt's record there.
                 return verdict or "in_progress"
             if self.work.is_watched:
                 self.call("insert", self.work.begin)
@@ -147,8 +149,8 @@ class Claim(Opaque):
             self._take_back_later()
             raise
         self.matches = bool  # A write that is repeated later must not keep the whole request in memory.
-        self._prolonged_at = time.monotonic()
-        self.renew_at = self._prolonged_at + terms.lease / 3
+        self._won_at = self._prolonged_at = time.monotonic()
+        self.renew_at = self._won_at + terms.lease / 3
         keeper.leases.add(self)
         if self.renew_at < keeper.wake_at:
             keeper.alarm.set()
@@ -157,32 +159,32 @@ class Claim(Opaque):
     def _try_to_acquire(self) -> Verdict | None:
         """``None`` means that the record changed under us."""
         value = self._stamp(self.record)
+        # Nearly always there is only the request's pointer, and it goes in with the record.
+        is_usual = len(self.pointers) == 1 and self.pointers[0].is_of_request
         existing = self.expected
         rival = None
         if existing is None:
-            existing, rival = self._insert(value)
+            existing, rival = self._insert(value, self.pointers[0] if is_usual else None)
         verdict: Verdict | None = "run"
         if existing is None or existing == value:  # The client library may have sent it twice.
             self.token = value[:TOKEN_BYTES]
         elif (verdict := self._meet(existing)) not in WINS:
             return verdict
-        if existing is not None or rival is not None:
-            for pointer in self.pointers:
-                if refusal := self._point(pointer, rival):
-                    self._withdraw()
-                    return refusal
+        if is_usual and existing is None and rival is None:
+            return verdict
+        for pointer in self.pointers:
+            if refusal := self._point(pointer, rival):
+                self._withdraw()
+                return refusal
         return verdict
 
-    def _insert(self, value: bytes) -> tuple[bytes | None, bytes | None]:
-        """The record and its pointer in one round trip. Returns what stood in the way of each.
-
-        Under ``previous=`` there are several pointers, and none goes along. Empty bytes then say that they are to come.
-        """
+    def _insert(self, value: bytes, pointer: Pointer | None) -> tuple[bytes | None, bytes | None]:
+        """The record and its pointer in one round trip. Returns what stood in the way of each."""
         write = Write(self.name, value, self.terms.life)
         try:
-            if len(self.pointers) != 1 or (pointer := self.pointers[0]).is_foreign:
+            if pointer is None:
                 existing = self.call("insert", self.store.insert, *write)
-                rival = b""
+                rival = None
             elif pointer.only_looks:
                 existing, rival = self.call("insert", self.store.insert_and_read, write, pointer.name)
             else:
@@ -263,11 +265,11 @@ class Claim(Opaque):
     def _take_back_later(self) -> None:
         self.work.abort()
         pauses = iter(_STRAY_PAUSES)
-        current_keeper().tidying.add(self._chore(lambda: None if self._undo() else next(pauses, None)))
+        keepers[os.getpid()].tidying.add(Chore(lambda: None if self._undo() else next(pauses, None), self._deadline()))
 
-    def _chore(self, run: Callable[[], float | None], *details: Any) -> Chore:
+    def _deadline(self) -> float:
         """Once the key would have expired, no write is of use any more."""
-        return Chore(run, time.monotonic() + self.terms.life, *details)
+        return time.monotonic() + self.terms.life
 
     def _undo(self) -> bool:
         """Leave the name as it was found. True if our record was there."""
@@ -323,13 +325,11 @@ class Claim(Opaque):
         store = pointer.store if insists and not pointer.value else self._store_of(pointer)
         own = Target(self.name, pointer.verifier, is_foreign=pointer.is_foreign)
         ttl = self.terms.side_life
-        for _ in _RACES:
-            # After a takeover or a run the pointer may well be there. A full store would only refuse an insert.
-            if (
-                (pointer.only_looks or self.taken or insists)
-                and not existing
-                and (entry := self.read(pointer.name, store))
-            ):
+        # A new claim's pointer is likely to be free, so its first try is an insert. Any other try reads first, since a
+        # full store refuses an insert without saying what is there.
+        reads_first = bool(pointer.only_looks or self.taken or insists)
+        for _ in range(_MAX_RACES):
+            if reads_first and not existing and (entry := self.read(pointer.name, store)):
                 existing = entry.value
             successor = self._in_place_of(existing, own, pointer, insists) if existing else own
             if isinstance(successor, str):
@@ -339,13 +339,13 @@ class Claim(Opaque):
             value = pointer_format(*successor[1:]) % (os.urandom(TOKEN_BYTES), self.name.encode())
             if existing:
                 is_written = self.call("replace", store.replace, pointer.name, existing[:TOKEN_BYTES], value, ttl)
-                existing = None
             else:
-                existing = self.call("insert", store.insert, pointer.name, value, ttl)
-                is_written = existing in (None, value)
+                is_written = self.call("insert", store.insert, pointer.name, value, ttl) in (None, value)
             if is_written:
                 pointer.value = value
                 return None
+            existing = None
+            reads_first = True
         raise KeyBusyError
 
     def _in_place_of(self, existing: bytes, own: Target, pointer: Pointer, insists: bool) -> Target | Verdict:
@@ -383,7 +383,7 @@ class Claim(Opaque):
         try:
             write()
         except StoreError:
-            current_keeper().endings.add(self._chore(write))
+            keepers[os.getpid()].endings.add(Chore(write, self._deadline()))
 
     # Running
 
@@ -455,9 +455,7 @@ class Claim(Opaque):
 
     def complete(self, answer: Answer) -> None:
         """End with an answer for retries, and start the ``ttl`` again."""
-        keeper = keepers[os.getpid()]
-        self.has_ended = True
-        keeper.leases.discard(self)
+        self.stop()
         record = replace(
             self.record,
             state="done",
@@ -493,11 +491,11 @@ class Claim(Opaque):
                 self._write_later(write, len(value))
                 self.listener.store_failed("replace", StoreError("The store did not confirm the response."))
 
-        is_quick = time.monotonic() < self._prolonged_at + _QUICK_SECONDS
+        is_quick = time.monotonic() < self._won_at + _QUICK_SECONDS
         if is_quick and self.store.defers and self.terms.defers and not self.is_lost:
             try:
                 if self.call("replace", self.store.replace_soon, self.name, self.token, value, ttl, confirm):
-                    return keeper.unread.add(self.store)
+                    return keepers[os.getpid()].unread.add(self.store)
             except StoreError:
                 pass  # It has been reported, and the ordinary write tries again.
             except BaseException:  # Such as a gevent timeout. The response may not have reached the store.
@@ -528,7 +526,7 @@ class Claim(Opaque):
     def stop(self) -> None:
         """Write no more, and let the lease run out."""
         self.has_ended = True
-        current_keeper().leases.discard(self)
+        keepers[os.getpid()].leases.discard(self)
 
     def _put(self, value: bytes, ttl: float) -> bool:
         # Where the write is refused, either there is a successor, or the store has lost the claim and can relearn it.
@@ -551,7 +549,7 @@ class Claim(Opaque):
 
     def _write_later(self, write: Callable[[], Outcome], size: int) -> None:
         give_up = partial(self._report, "lost")
-        if not current_keeper().endings.add(self._chore(lambda: self._report(write()), size, give_up)):
+        if not keepers[os.getpid()].endings.add(Chore(lambda: self._report(write()), self._deadline(), size, give_up)):
             give_up()
 
     # The store
@@ -587,7 +585,7 @@ class Claim(Opaque):
 
     def _fenced(self, token: bytes, operation: str, *args: object, landed: bytes = b"") -> bool:
         # One of our writes may have landed though its reply was lost, or the client library may have sent it twice.
-        for _ in _RACES:
+        for _ in range(_MAX_RACES):
             if token and self.call(operation, getattr(self.store, operation), self.name, token, *args):
                 return True
             entry = self.read(self.name)

@@ -100,7 +100,7 @@ class Terms:
         return self.life + max(2 * self.lease, self.life / 24)
 
 
-@lru_cache(1024)
+@lru_cache(1024)  # Nearly all of a route's requests ask for the same cell.
 def fate_of(ending: Ending, effect: Effect, terms: Terms, in_doubt: bool = False, stopped_short: bool = False) -> Fate:
     """The table's cell, with three corrections.
 

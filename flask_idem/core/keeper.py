@@ -48,7 +48,7 @@ class Chore:
 class Backlog:
     """A bounded queue of chores."""
 
-    #: The process is about to exit, so no chore waits for its time.
+    #: Somebody waits for a flush, as at exit. No chore then waits for its time, and none is put off.
     is_last_call = False
     count = 0
     _bytes = 0
@@ -164,7 +164,7 @@ class Keeper:
         for lease in self.leases.copy():
             if lease.renew_at <= now:
                 self._start(lease.renew)
-            if lease.renew_at > now:
+            if lease.renew_at > now:  # A renewal that has just begun has moved this already.
                 later = min(later, lease.renew_at)
         for backlog in self.endings, self.tidying:
             if backlog.count:

@@ -45,7 +45,8 @@ class Keyspace:
         """Encrypted, if the app has keys."""
         return data if self.cipher is None else self.cipher.seal(data, *binding)
 
-    def finished(self, step: Step, result: bytes, root: str) -> Step:
+    def finish_step(self, step: Step, result: bytes, root: str) -> Step:
+        """The step's checkpoint once it has this result, which is encrypted if the app has keys."""
         sealed = self.seal(result, root, step.index)
         return replace(step, state="finished", result=sealed, encrypted=self.cipher is not None)
 

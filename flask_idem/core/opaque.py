@@ -6,6 +6,6 @@ from msgspec import Struct
 
 
 class Opaque(Struct, eq=False):
-    """Its ``repr`` shows no field. An error reporter logs that of each local variable, and a field may hold a token."""
+    """Its ``repr`` shows no field. Error reporters log each local variable, and a field may hold a token."""
 
     __repr__ = object.__repr__

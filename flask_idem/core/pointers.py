@@ -65,7 +65,7 @@ class Pointer(Struct):
 
 @cache
 def pointer_format(verifier: str, is_shared: bool = False, is_foreign: bool = False) -> bytes:
-    """Apply ``%`` to it with a token and a record's name."""
+    """The bytes of a pointer, with two gaps: ``pointer_format(...) % (token, name of the record)``."""
     marks = _POINTER | _SHARED * is_shared | _FOREIGN * is_foreign | VERIFIERS.index(verifier)
     suffix = _ANY_USER if verifier in _USERS else ""
     return b"%%b%c%%b" % marks + suffix.encode()

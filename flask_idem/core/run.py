@@ -84,11 +84,11 @@ class Run(Releasable):
     open_step: Any = None
     #: A step's transaction is open. A write to the claim from outside it would block, or keep it from committing.
     in_transaction: bool = False
-    steps: dict[int, Step] = {}
+    steps: dict[int, Step] = field(default_factory=dict)
     #: What each of this attempt's steps first raised.
-    raised: dict[int, type] = {}
+    raised: dict[int, type] = field(default_factory=dict)
     #: The hashes of the names that finished steps gave to ``derive_key``.
-    derived: set[bytes] = set()
+    derived: set[bytes] = field(default_factory=set)
     turn: threading.Lock = field(default_factory=threading.Lock)
 
     def __post_init__(self) -> None:

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+from msgspec import field
 from msgspec.structs import replace
 
 from ..stores.base import StoreError
@@ -48,14 +49,14 @@ class StepCall(Releasable):
     run: Run
     spec: Spec
     started: Step
-    #: The run was kept before this call, so a ``release()`` in it leaves that as it is.
+    #: Whether ``keep()`` was called before this step. A ``release()`` in the step does not take that back.
     was_kept: bool
     outer: StepCall | None = None
     #: Version 0.2.0 began this call, and that version had no keys without a name.
     began_with_named_keys: bool = False
     #: Hashes of the names that this call has given to ``derive_key``, and those that its finished inner steps have.
-    derived: set[bytes] = set()
-    derived_inside: set[bytes] = set()
+    derived: set[bytes] = field(default_factory=set)
+    derived_inside: set[bytes] = field(default_factory=set)
 
     def release(self) -> None:
         if self._may_release:
@@ -114,7 +115,7 @@ class StepCall(Releasable):
             )
         data, value = self.spec.codec.round_trip(value, run.claim.terms.max_result_bytes - run.result_bytes)
         run.result_bytes += len(data)
-        finished = run.claim.keyspace.finished(self.started, data, run.root)
+        finished = run.claim.keyspace.finish_step(self.started, data, run.root)
         return replace(finished, derived=tuple(self.derived | self.derived_inside)), value
 
 

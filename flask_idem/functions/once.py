@@ -8,7 +8,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
@@ -110,13 +110,9 @@ class Once:
 
     def flow_in(self, app: Flask, plan: Plan, make_call: Callable[..., Call], call: partial[Any]) -> Flow:
         is_current = has_app_context() and current_app.extensions is app.extensions
-        with nullcontext() if is_current else app.app_context():
-            work = watch_work()
-            try:
-                reporter = Reporter(app, self.name, METHOD, plan.is_enforced)
-                return (yield from make_call(self, call, plan, work, reporter).flow())
-            finally:
-                work.close()
+        with nullcontext() if is_current else app.app_context(), closing(watch_work()) as work:
+            reporter = Reporter(app, self.name, METHOD, plan.is_enforced)
+            return (yield from make_call(self, call, plan, work, reporter).flow())
 
     def _watch(self, call: partial[Any]) -> Flow:
         """Stands inside the function's own decorators, which may call it more than once."""
@@ -207,7 +203,7 @@ class Call(Opaque):
         if verdict not in WINS:
             reused = f"{once.name!r} was called with other arguments under this key."
             raise refuse_for(verdict, claim, reporter, reused if verdict == "reused" else None)
-        self.run = Run(claim, verdict == "recover")
+        self.run = Run(claim, is_recovering=verdict == "recover")
         reporter.claimed(claim.record.attempt)
         self._is_untouched = True
         return RUNS

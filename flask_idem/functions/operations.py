@@ -141,7 +141,7 @@ class Operations:
         if step is None:
             raise KeyStateError(f"No step {name!r} was cut off. These were: {[step.name for step in cut_off]}")
         data, _ = _codec_of(found, step).round_trip(result, sys.maxsize)
-        finished = found.keyspace.finished(step, data, found.root)
+        finished = found.keyspace.finish_step(step, data, found.root)
         record = pages.with_step(found.record, finished)
         found.overwrite(record if len(cut_off) > 1 else replace(record, state="released"), self._ttl)
 

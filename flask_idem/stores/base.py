@@ -156,6 +156,7 @@ class Store(ABC):
 class Work:
     """What one run does to the app's own databases. This plain one, for an app without SQLAlchemy, sees nothing."""
 
+    #: False for this plain one, so that a request can skip its empty methods.
     is_watched = False
     #: How many of the run's writes are committed, or will be with its claim.
     commits = 0

@@ -57,7 +57,7 @@ class MemcachedStore(Store):
         return self._run(name, _Line.insert, [(name, value, ttl)], [name])[0]
 
     def insert_pair(self, first: Write, second: Write) -> Found:
-        if len(self._pools) > 1 and self._pool(first.name) is not self._pool(second.name):
+        if self._pool(first.name) is not self._pool(second.name):
             return super().insert_pair(first, second)
         one, other = self._run(first.name, _Line.insert, [first, second], [first.name, second.name])
         return one, other

@@ -120,7 +120,7 @@ class SQLiteStore(Store):
 
 
 class _Line(sqlite3.Connection, Line):
-    owed = deque()  # Always empty: no write is deferred.
+    owed = deque()  # noqa: RUF012  # Always empty: no write is deferred.
 
 
 def _insert(connection: _Line, name: str, value: bytes, ttl: float) -> bytes | None:

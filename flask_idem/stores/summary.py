@@ -36,7 +36,7 @@ class Summary(msgspec.Struct, array_like=True, gc=False):
 
 
 def reader_of(kind: type[T]) -> Callable[[bytes], T | None]:
-    """Its result is ``None`` for a value that is a pointer, is damaged, or comes from a later release."""
+    """A function that decodes a stored value. It gives ``None`` for a pointer, damage, or a later format."""
     decode = msgspec.msgpack.Decoder(kind).decode
 
     def read(value: bytes) -> T | None:

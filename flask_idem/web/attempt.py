@@ -9,6 +9,7 @@ from functools import wraps
 from typing import Any, TypeVar
 
 from flask import Response, has_request_context
+from msgspec import field
 from werkzeug.exceptions import HTTPException
 
 from ..admission import Reporter
@@ -23,7 +24,7 @@ from .caller import Caller
 from .cors import READ_BY_CORS, is_cors
 from .forms import holds_key
 from .handlers import is_abort, refusal_statuses
-from .proofs import VISITOR, Proof, Reads
+from .proofs import VISITOR, Proof, Reads, ignore
 from .responses import serialise, status_of
 from .streams import Recording
 
@@ -34,7 +35,7 @@ class Answered(BaseException):
     """Carries the gate's answer out past a view's decorators, which would take it for the view's result or error."""
 
 
-def entrance(view: Callable[..., Any], post: object, on_bypass: Callable[[bool], object] = bool) -> Any:
+def entrance(view: Callable[..., Any], post: object, on_bypass: Callable[[bool], None] | None = None) -> Any:
     """A wrapper at which a request's gate opens, or at which its view's own function begins.
 
     It acts only for a gate that opens or begins at ``post``, so that any route may call it. ``on_bypass`` is told of
@@ -45,7 +46,8 @@ def entrance(view: Callable[..., Any], post: object, on_bypass: Callable[[bool],
         gate = vars(get_request()).get(GATE) if has_request_context() else None
         if gate is not None and (post is gate.placement.opens_at or post is gate.placement.begins_at):
             return gate
-        on_bypass(gate is not None)
+        if on_bypass is not None:
+            on_bypass(gate is not None)
         return None
 
     @wraps(view)
@@ -99,7 +101,7 @@ class Attempt(Opaque):
     #: The response outside the view's decorators, before the app's ``after_request`` hooks.
     status: int | None = None
     _status_line: str = ""
-    _headers: list[tuple[str, str]] = []
+    _headers: list[tuple[str, str]] = field(default_factory=list)
     _body: bytes | None = None
     recording: Recording | None = None
     #: The status after those hooks. It stays 500 if one of them raises.
@@ -113,7 +115,7 @@ class Attempt(Opaque):
     has_changed_caller: bool = False
     #: Flask has returned, so only a stream may still be running.
     _is_finished: bool = False
-    _tokens: list[Any] = []
+    _tokens: list[Any] = field(default_factory=list)
 
     def __enter__(self) -> None:
         """The app's own function begins."""
@@ -155,7 +157,7 @@ class Attempt(Opaque):
         if is_error or isinstance(result, HTTPException):
             response.make_sequence()
         chunks: Any = response.response
-        if not isinstance(chunks, (list, tuple)):
+        if not response.is_sequence:
             self._record_stream(response)
         elif len(chunks) == 1 and type(chunks[0]) is bytes:
             self._body = chunks[0]
@@ -166,7 +168,7 @@ class Attempt(Opaque):
         if has_cors:
             self._headers = [header for header in self._headers if not is_cors(header)]
         self.status = response.status_code
-        self.reads.note = id
+        self.reads.note = ignore
         return response
 
     def _record_stream(self, response: Response) -> None:

@@ -24,6 +24,7 @@ from typing import Any
 from urllib.parse import quote
 
 from flask import Request, Response
+from msgspec import field
 
 from ..admission import Reporter, win
 from ..core.claim import WINS, Claim, Verdict
@@ -79,11 +80,11 @@ class Gate(Opaque):
     #: Takes the place of the request's environ, to notice what the app looks up.
     reads: Reads | None = None
     #: What the hooks and the outer decorators have looked up.
-    read_before: set[str] = set()
+    read_before: set[str] = field(default_factory=set)
     key: str = ""
     path: str = ""
     fingerprint: bytes = b""
-    proofs: dict[Claim, Proof] = {}
+    proofs: dict[Claim, Proof] = field(default_factory=dict)
     #: How often a form has been corrected under its key.
     _correction: int = 0
     #: A decorator has refused the request, which may still get its replay. See :meth:`look_up`.
@@ -96,8 +97,9 @@ class Gate(Opaque):
     replayed_cookies: list[str] | None = None
     #: Flask has called the view, so no hook has answered in its place.
     is_dispatched: bool = False
-    #: The gate has begun to decide, and it has decided that the view runs.
+    #: The request got as far as the gate.
     was_opened: bool = False
+    #: The gate has decided that the view runs.
     may_run: bool = False
     is_replay: bool = False
     #: The request has been answered.
@@ -140,12 +142,13 @@ class Gate(Opaque):
 
         # This request has won. From here on, what the app looks up goes into the proof.
         proof = self.proofs[claim]
+        # Where the caller is not guessed, the watching starts only now. With a fingerprint function or none, the app
+        # has said what counts, so no header does.
         if self.reads is None and policy.fingerprint in ("content", "bytes"):
-            # There is a scope function. An app with its own fingerprint has said what counts, so no header does.
             self.reads = watch_headers(request, proof.note)
         reads = self.reads or Reads()
         reads.note = proof.note
-        run = Run(claim, verdict == "recover")
+        run = Run(claim, is_recovering=verdict == "recover")
         visible_run = vars(request)[RUN] = run if self.plan.is_enforced else None  # An observed view sees no claim.
         self.attempt = Attempt(
             run, visible_run, proof, reads, self.reporter, source, policy.store_statuses, self.placement.sees_function
@@ -167,7 +170,7 @@ class Gate(Opaque):
                 return outcome
 
     def _make_claim(self, naming: Naming) -> Claim:
-        """A claim, not yet won. Under ``previous=`` the plan asks for a second one, with the old settings."""
+        """A claim, not yet won. Under ``previous=`` ``win`` asks for a second one, with the old settings."""
         plan = self.plan
         keyspace = naming.keyspace
         caller = self.identify(naming)
@@ -213,8 +216,8 @@ class Gate(Opaque):
             # A hook has just begun this session, perhaps for a guest whom it made up. The retry would get another.
             pointer.verifier = ""
         elif self.plan.previous is None and (session.in_cookie or not self.plan.policy.transaction):
-            # Otherwise later is too late: old workers look for the pointer, or a server-side session saves a login
-            # before the transaction commits.
+            # In two cases the pointer must be written now. Under previous=, old workers look for it. And a server-side
+            # session saves a login before the request's transaction commits.
             pointer.only_looks = True
 
     def identify(self, naming: Naming, new_cookies: dict[str, str] | None = None) -> Caller:

@@ -28,7 +28,7 @@ from .cors import expose_headers
 from .declaring.guards import NOT_THROUGH_WSGI
 from .gate import Gate
 from .later import follow_caller, follow_response, has_failed, later_caller, may_save
-from .proofs import hand_back, watch_request
+from .proofs import hand_back, ignore, watch_request
 from .request.body import Body
 from .responses import status_of
 from .runtime import Runtime
@@ -174,7 +174,7 @@ def _dispatch(runtime: Runtime, run_view: Callable[..., Any], is_flasks_own: boo
         del refusal  # Its traceback holds this frame.
     if gate.answer is not None:
         if attempt is not None:
-            attempt.reads.note = id
+            attempt.reads.note = ignore
         return placement.cors(gate.answer) if placement.cors else gate.answer
     if attempt is not None:
         return attempt.take_copy(result, placement.cors)
@@ -204,7 +204,7 @@ def _process(after_hooks: Callable[..., Response], *args: Any) -> Response:
         if attempt.error is not None and gate.answer is None:
             # Flask-CORS adds its headers inside Flask's error handling.
             attempt.take_copy(args[-1], has_cors=True, is_error=True)
-        attempt.reads.note = id
+        attempt.reads.note = ignore
 
     response = after_hooks(*args)
 

@@ -69,7 +69,10 @@ def later_caller(gate: Gate, proof: Proof, cookies: dict[str, str]) -> tuple[str
 
 
 def has_failed(attempt: Attempt, response: Response) -> bool:
-    """Then a resumable view must leave its caller as it came, as a kill would. Another caller could not carry on."""
+    """Whether the run fails with this response.
+
+    A resumable view that fails must leave its caller as it came, since another caller could not carry the run on.
+    """
     attempt.final_status = response.status_code
     return attempt.ending() >= Ending.FAILED
 

@@ -14,6 +14,7 @@ from functools import cache
 from typing import Any
 
 from flask import Request, has_request_context
+from msgspec import field
 from werkzeug.datastructures import EnvironHeaders, ImmutableMultiDict
 
 from ..core.opaque import Opaque
@@ -74,7 +75,7 @@ class Proof(Opaque):
     caller: Caller
     environ: dict[str, Any]
     #: The record holds this very dict, so each checkpoint saves what the app has read so far.
-    hashes: dict[str, bytes] = {}
+    hashes: dict[str, bytes] = field(default_factory=dict)
     #: What differed from the first request, once a match has failed.
     difference: str = ""
 
@@ -82,7 +83,10 @@ class Proof(Opaque):
         caller = self.caller
         for label in labels:
             if not (
-                label in self.hashes or label in CHANGING_HEADERS or label in self.plan.free or label in caller.free
+                label in self.hashes
+                or label in CHANGING_HEADERS
+                or label in self.plan.free_headers
+                or label in caller.free
             ):
                 value = (caller.shown and caller.shown.get(label)) or self._value_of(label)
                 self.hashes[label] = b"" if value is None else self.naming.keyspace.mac(self.name, label, value)
@@ -115,7 +119,7 @@ class Proof(Opaque):
         return self._header_names() if label == "headers" else self.caller.readable.get(label)
 
     def _header_names(self) -> list[str]:
-        names = self.environ.keys() - CHANGING_HEADERS - self.plan.free - set(self.caller.free)
+        names = self.environ.keys() - CHANGING_HEADERS - self.plan.free_headers - set(self.caller.free)
         return sorted(name for name in names if name.startswith("HTTP_"))
 
     def of(self, name: str, caller: Caller) -> Proof:
@@ -164,6 +168,10 @@ class Proof(Opaque):
             f"This key was used by a request that differed in its {what}, so its response is not repeated. Retry as"
             f" the first request was sent, or look the result up. For the app's owner: {fix}."
         )
+
+
+def ignore(name: str) -> None:
+    """The ``note`` of a :class:`Reads` whose look-ups do not count."""
 
 
 class Reads(dict[str, Any]):

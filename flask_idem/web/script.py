@@ -29,7 +29,7 @@ def idempotency_script(*, nonce: str | None = None, field: str = FORM_FIELD, hea
 
 
 def script_for(environ: dict[str, Any]) -> Response | None:
-    """For a path that ends like the script's.
+    """The script, if this request is for it. Call this where the path ends with ``SCRIPT_PATH``.
 
     It is served ahead of Flask, so it has no route to list or to clash with, and no login hook turns it away.
     """

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from msgspec import field
+
 from ..core.opaque import Opaque
 from .callers.evidence import describe
 
@@ -14,9 +16,9 @@ class SentSession(Opaque):
     live: Any
     own_class: type
     in_cookie: bool
-    entries: dict[str, Any] = {}
+    entries: dict[str, Any] = field(default_factory=dict)
     #: Each entry as text, which the view can't change in place.
-    texts: dict[str, str] = {}
+    texts: dict[str, str] = field(default_factory=dict)
 
     def note_entries(self) -> None:
         self.entries = dict(self.live)

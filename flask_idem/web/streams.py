@@ -5,10 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 
+from msgspec import field
+
 from ..core.opaque import Opaque
 from ..core.run import Run
 from ..current import current_request, refusal_in, running
-from .proofs import Reads
+from .proofs import Reads, ignore
 
 
 class Recording(Opaque):
@@ -27,7 +29,7 @@ class Recording(Opaque):
     #: Gets the whole body, if there is one to keep, and any error.
     on_end: Callable[[bytes | None, BaseException | None], None]
     ended: bool = False
-    _body: bytearray = bytearray()
+    _body: bytearray = field(default_factory=bytearray)
     _size: int = 0
 
     def __iter__(self) -> Recording:
@@ -48,7 +50,7 @@ class Recording(Opaque):
             raise
         finally:
             running.reset(token)
-            self.reads.note = id
+            self.reads.note = ignore
         self._size += len(chunk)
         if self._size <= self.limit:
             self._body += chunk
@@ -81,7 +83,7 @@ class Recording(Opaque):
             body = bytes(self._body) if whole and len(self._body) == self._size else None
             self._body = bytearray()
             self.limit = -1
-            self.note = id
+            self.note = ignore
             on_end = self.on_end
             del self.on_end  # The attempt holds this recording, and a cycle would keep the body in memory.
             on_end(body, error)

@@ -113,7 +113,7 @@ def test_failed_endings_are_written_in_the_background(remote):
     answered.answer()
     released.release()
     wait_until(lambda: len(answered.listener.failures) > 1, "a retry")
-    assert verdict(remote.direct) is verdict(remote.direct, "idem:b") == "in_progress"
+    assert verdict(remote.direct) == verdict(remote.direct, "idem:b") == "in_progress"
     remote.proxy.accept()
     assert (answered.settled(), released.settled()) == (["stored"], ["released"])
     assert replayed(remote.direct) == b"created"

@@ -761,7 +761,7 @@ def open_admin(browser, serve, tmp_path):
 
         class Teas(ModelView):
             column_editable_list = ("name",)
-            form_args = {"name": {"validators": [Regexp("[a-z]+$")]}}
+            form_args = {"name": {"validators": [Regexp("[a-z]+$")]}}  # noqa: RUF012
             form_base_class = SecureForm if script else KeyedForm
 
         if script:

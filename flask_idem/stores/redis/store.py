@@ -73,7 +73,7 @@ class RedisStore(Store):
         return super().insert_and_read(write, other) if self._is_cluster else self._insert([write], ("GET", other))
 
     def read(self, name: str) -> Entry | None:
-        return _entry(self._call(("EVAL", _READ, 1, name))[0])
+        return _entry(self._send(("EVAL", _READ, 1, name))[0])
 
     def replace(self, name: str, token: bytes, value: bytes, ttl: float) -> bool:
         # Staging fails on a full server, where the plain script still works.
@@ -81,7 +81,7 @@ class RedisStore(Store):
             _, promoted = self._server.run(_Line.exchange, _staged(name, token, value, ttl))
             if promoted == 1:
                 return True
-        replies = self._call(_replacement(name, token, value, ttl), *self._wait)
+        replies = self._send(_replacement(name, token, value, ttl), *self._wait)
         self._require_replicas(replies)
         return bool(replies[0])
 
@@ -92,7 +92,7 @@ class RedisStore(Store):
         return self.defers
 
     def delete(self, name: str, token: bytes) -> bool:
-        return bool(self._call(("EVAL", _DELETE, 1, name, token))[0])
+        return bool(self._send(("EVAL", _DELETE, 1, name, token))[0])
 
     def collect(self) -> None:
         if isinstance(self._server, Pool):
@@ -126,7 +126,7 @@ class RedisStore(Store):
     def close(self) -> None:
         self._server.close()
 
-    def _call(self, *commands: Command) -> list[Any]:
+    def _send(self, *commands: Command) -> list[Any]:
         replies: list[Any] = self._server.run(_call, commands)
         return replies
 
@@ -167,21 +167,20 @@ class _Line(Line):
         if len(commands) > 1:
             # A large value is still leaving. If the worker died with a reply unread, the system would drop the rest.
             self.settle()
-            self.owed.append((lambda landed: None, None))
+            self.owed.append((lambda landed: None, None))  # Nobody needs the reply to the SET that stages it.
         self.owed.append((then, None))
 
     def settle(self, expected: int = 0) -> list[Any]:
         """Read the replies to the owed writes, which come first, and then return the ``expected`` ones."""
         replies = []
-        owed = self.owed
-        for _ in range(len(owed) + expected):
+        for _ in range(len(self.owed) + expected):
             try:
                 reply = self._connection.read_response(True)
             except Exception as error:
                 reply = refusal(error)
                 self.can_finish &= isinstance(reply, StoreFullError)  # Otherwise the user's rights may have changed.
-            if owed:
-                owed.popleft()[0](reply == 1)
+            if self.owed:
+                self.tell(reply == 1)
             else:
                 replies.append(reply)
         return replies

@@ -81,7 +81,7 @@ def place_gate(app: Flask, endpoint: str, method: str, marks: list[Mark], enforc
     if has_way_in(own):
         # Other code may call a class's method too, but only this route leads to the copy of a function.
         is_only_gate = enforced and not (cls or written or is_above_route)
-        stand_in = entrance(function, function, _require_request if is_only_gate else bool)
+        stand_in = entrance(function, function, _require_request if is_only_gate else None)
         originals[stand_in] = function
         inside = (Installation(owner, name, swapped(own[0], function, stand_in), enforced),)
     if written:

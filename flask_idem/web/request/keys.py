@@ -73,7 +73,7 @@ def read_key(policy: Policy, request: Request, body: Body) -> tuple[str, KeySour
             if (value := dict.get(request.environ, variable)) is not None:
                 values += [value] if _BARE.fullmatch(value) else _parse_header(value)
         if source.kind != "header":
-            values = _elsewhere(source, policy, request, body)
+            values = _outside_headers(source, policy, request, body)
         if values:
             break
     else:
@@ -110,8 +110,8 @@ def places_of(policy: Policy) -> str:
     return " or ".join(_PLACES[source.kind].format(source.name) for source in policy.key)
 
 
-def _elsewhere(source: KeySource, policy: Policy, request: Request, body: Body) -> list[str]:
-    """The values in a place that is no header."""
+def _outside_headers(source: KeySource, policy: Policy, request: Request, body: Body) -> list[str]:
+    """The keys in a form, the URL, the JSON body or what a function returns."""
     value: object = None
     if source.kind == "form":
         return _in_form(source.name, request, body)
