@@ -14,6 +14,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from ..stores.base import Store
@@ -109,6 +110,7 @@ class Keeper:
         self.leases: set[Lease] = set()
         #: The stores to which a write has been sent, and its reply not read.
         self.unread: set[Store] = set()
+        self._collecting: set[Store] = set()
         #: The last writes of claims. They have a queue of their own, so that an outage's flood of refused claims
         #: never crowds out a response.
         self.endings = Backlog()
@@ -132,22 +134,21 @@ class Keeper:
         self.endings.is_last_call = self.tidying.is_last_call = True
         self.alarm.set()
         for _ in range(math.ceil(seconds / 0.01)):
-            if not (self._is_collecting() or self.endings.count or self.tidying.count):
+            if not (self.unread or self._collecting or self.endings.count or self.tidying.count):
                 break
             time.sleep(0.01)
         self.endings.is_last_call = self.tidying.is_last_call = False
         if self.endings.count:
             logger.error("%d finished requests could not be written to the store.", self.endings.count)
-        elif self._is_collecting():
+        elif self.unread or self._collecting:
             logger.error("The store has not confirmed that it has the last finished requests.")
 
-    def _is_collecting(self) -> bool:
-        return bool(self.unread) or self._collect in self._jobs
-
-    def _collect(self) -> None:
-        for store in list(self.unread):
-            self.unread.discard(store)
+    def _collect(self, store: Store) -> None:
+        self.unread.discard(store)
+        try:
             store.collect()
+        finally:
+            self._collecting.discard(store)
 
     def _run(self) -> None:
         # Under gevent this is a greenlet, and greenlets survive a fork.
@@ -169,8 +170,9 @@ class Keeper:
         for backlog in self.endings, self.tidying:
             if backlog.count:
                 self._start(backlog.work)
-        if self.unread:
-            self._start(self._collect)
+        for store in self.unread - self._collecting:
+            self._collecting.add(store)
+            self._start(partial(self._collect, store))
         return later
 
     def _start(self, job: Callable[[], None]) -> None:

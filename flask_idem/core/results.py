@@ -13,7 +13,7 @@ import msgspec
 
 from .digests import frame
 from .shapes import annotations_of
-from .tagging import Classes, Tagger, classes_in, untag
+from .tagging import Classes, Tagger, classes_in, is_plain, untag
 
 #: What encoding or decoding raises on a value that it can't take.
 UNFIT = (TypeError, ValueError, NameError, KeyError, OverflowError, RecursionError, msgspec.MsgspecError)
@@ -66,6 +66,8 @@ class Codec:
         return self._plain_decoder(data)
 
     def _encode(self, value: object) -> bytes:
+        if self._plain_decoder is not None and is_plain(value):
+            return frame(value)
         tagger = Tagger()
         tree = tagger.tag(value, self.classes)
         if self._plain_decoder is not None and not tagger.is_needed:

@@ -23,7 +23,7 @@ from .shapes import fields_of, is_model
 #: The classes that an annotation mentions. ``Any`` stands for a part of it that says nothing.
 Classes = frozenset[Any]
 
-_PRIMITIVES = (str, int, float, bool, bytes, type(None))
+_PRIMITIVES = frozenset({str, int, float, bool, bytes, type(None)})
 _COLLECTIONS = (list, tuple, set, frozenset)
 
 
@@ -90,6 +90,15 @@ def _class_named(name: str, classes: Classes) -> Any:
     raise TypeError(f"its annotation allows no class named {name}")
 
 
+def is_plain(value: Any) -> bool:
+    """Whether it is only lists, dicts and primitives. Most results are, and to tag a large one is slow."""
+    if type(value) is dict:
+        value = [*value, *value.values()]
+    elif type(value) is not list:
+        return type(value) in _PRIMITIVES
+    return _PRIMITIVES.issuperset(map(type, value)) or all(map(is_plain, value))
+
+
 class Tagger:
     """Makes the tree of one value, and learns on the way whether plain MessagePack would have done."""
 
@@ -116,7 +125,8 @@ class Tagger:
             return self._as_plain_data(value, classes)
         if (fields := fields_of(kind)) is not None:
             self.is_needed |= bases != {kind}
-            content: Any = {name: self.tag(getattr(value, name), classes | classes_in(kind)) for name in fields}
+            inside = classes | classes_in(kind)
+            content: Any = {name: self.tag(getattr(value, name), inside) for name in fields}
         elif is_model(kind):
             self.is_needed = True
             content = _dump_model(value)
@@ -187,7 +197,8 @@ def untag(tree: Any, classes: Classes) -> Any:
         return moment if offset is None else moment.replace(tzinfo=timezone(offset))
     kind = _class_named(name, classes)
     if fields_of(kind) is not None:
-        return _build(kind, {field: untag(item, classes | classes_in(kind)) for field, item in content.items()})
+        inside = classes | classes_in(kind)
+        return _build(kind, {field: untag(item, inside) for field, item in content.items()})
     if is_model(kind):
         return _load_model(kind, content)
     if kind in _COLLECTIONS:

@@ -192,7 +192,7 @@ def _plain(value: Any, other: Callable[[Any], Any]) -> Any:
             raise ValueError("two keys of a dict are the same as text")
         return members
     if isinstance(value, (list, tuple)):
-        return [_plain(each, other) for each in value]
+        return [each if type(each) in _ALREADY_PLAIN else _plain(each, other) for each in value]
     if isinstance(value, Enum):
         return _plain(value.value, other)
     if isinstance(value, (int, float, decimal.Decimal)):

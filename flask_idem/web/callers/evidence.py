@@ -127,6 +127,8 @@ def _is_time(text: str) -> bool:
 
 def describe(value: object) -> str:
     """Text that is the same before and after a trip through the session cookie."""
+    if type(value) is int:  # As the encoder writes it, which is slow to start.
+        return str(value)
     try:
         return _encode(value)
     except TypeError:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
+from functools import lru_cache
 
 from ...options import variable_of
 
@@ -65,4 +66,5 @@ __cf_bm __cflb __cfruid _cfuvid cf_clearance ak_bmsc bm_s bm_sv bm_sz
 NEWER_COOKIES = frozenset({"aslbsa", "aslbsacors", "gaesa", "__cfseq", "aws-waf-token", "datadome", "_abck"})
 
 CHANGING_HEADERS = frozenset(map(variable_of, _HEADERS.split()))
-is_changing_cookie = re.compile("|".join(map(fnmatch.translate, [*_COOKIES.split(), *NEWER_COOKIES])), re.I).match
+_CHANGING_COOKIE = re.compile("|".join(map(fnmatch.translate, [*_COOKIES.split(), *NEWER_COOKIES])), re.IGNORECASE)
+is_changing_cookie = lru_cache(256)(_CHANGING_COOKIE.match)
