@@ -46,8 +46,7 @@ def own_keeper():
 
 
 def stop_keeper():
-    if used := keeper.keepers.pop(os.getpid(), None):
-        used.stop()
+    keeper.keepers.pop(os.getpid(), None)
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from ..stores.base import Entry, KeyBusyError, Store, StoreError, StoreFullError
 from ..stores.summary import TOKEN_BYTES, Proof
 from . import pages
 from .endings import Terms
-from .keeper import Chore, Keeper, current_keeper
+from .keeper import Chore, Keeper, keepers
 from .keyspace import Keyspace
 from .older import is_older_copy
 from .opaque import Opaque
@@ -112,7 +112,7 @@ class Claim(Opaque):
     _won_at: float = 0.0
     #: When its pointers and pages were last written.
     _prolonged_at: float = 0.0
-    _keeper: Keeper = field(default_factory=current_keeper)
+    _keeper: Keeper = field(default_factory=lambda: keepers[os.getpid()])
     _owner: bytes = field(default_factory=_new_owner)
     _numbers: Iterator[int] = field(default_factory=itertools.count)
     # The lambda looks the lock's class up late, since gevent may replace it after this import.
@@ -495,7 +495,7 @@ class Claim(Opaque):
         if is_quick and self.store.defers and self.terms.defers and not self.is_lost:
             try:
                 if self.call("replace", self.store.replace_soon, self.name, self.token, value, ttl, confirm):
-                    return self._keeper.unread.add(self.store)
+                    return self._keeper.unread.add(self.store.collect)
             except StoreError:
                 pass  # It has been reported, and the ordinary write tries again.
             except BaseException:  # Such as a gevent timeout. The response may not have reached the store.

@@ -36,9 +36,11 @@ def around(function: Callable[..., Any], plan: Callable[[partial[Any]], Flow]) -
                     raise value from None
                 raise
             try:
-                resume, value = flow.send, call()
+                value = call()
+                resume = flow.send
             except BaseException as error:
-                resume, value = flow.throw, error
+                value = error
+                resume = flow.throw
 
     @wraps(function)
     async def awaiting(*args: Any, **kwargs: Any) -> Any:
@@ -51,9 +53,11 @@ def around(function: Callable[..., Any], plan: Callable[[partial[Any]], Flow]) -
             except StopIteration as end:
                 return end.value
             try:
-                resume, value = flow.send, await (call() if inspect.iscoroutinefunction(call) else _off_the_loop(call))
+                value = await (call() if inspect.iscoroutinefunction(call) else _off_the_loop(call))
+                resume = flow.send
             except BaseException as error:
-                resume, value = flow.throw, error
+                value = error
+                resume = flow.throw
 
     return awaiting if inspect.iscoroutinefunction(function) else blocking
 

@@ -14,10 +14,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Protocol
-
-from ..stores.base import Store
 
 logger = logging.getLogger("flask_idem")
 
@@ -28,6 +25,8 @@ _ROUND_SECONDS = 0.2
 # After this many failures in one round the store is taken to be down, and the other chores are not tried.
 _ROUND_FAILURES = 3
 _LONGEST_PAUSE = 0.7
+
+Job = Callable[[], None]
 
 
 class Lease(Protocol):
@@ -42,7 +41,7 @@ class Chore:
     run: Callable[[], float | None]
     deadline: float
     size: int = 0
-    give_up: Callable[[], None] = lambda: None
+    give_up: Job = lambda: None
     not_before: float = 0.0
 
 
@@ -108,9 +107,8 @@ class Backlog:
 class Keeper:
     def __init__(self) -> None:
         self.leases: set[Lease] = set()
-        #: The stores to which a write has been sent, and its reply not read.
-        self.unread: set[Store] = set()
-        self._collecting: set[Store] = set()
+        #: The ``collect`` method of each store to which a write has been sent, and its reply not read.
+        self.unread: set[Job] = set()
         #: The last writes of claims. They have a queue of their own, so that an outage's flood of refused claims
         #: never crowds out a response.
         self.endings = Backlog()
@@ -119,40 +117,28 @@ class Keeper:
         #: Whoever adds a lease that is due before ``wake_at`` sets the alarm.
         self.wake_at = math.inf
         self.alarm = threading.Event()
-        self._jobs: set[Callable[[], None]] = set()
-        self._pid: int | None = os.getpid()
+        self._jobs: set[Job] = set()
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="flask-idem-keeper", daemon=True).start()
-
-    def stop(self) -> None:
-        """End the thread, and leave its work undone."""
-        self._pid = None
 
     def flush(self, seconds: float = FLUSH_SECONDS) -> None:
         """Have every chore done now, in the background, so that a frozen store can't hold up the caller."""
         self.endings.is_last_call = self.tidying.is_last_call = True
         self.alarm.set()
         for _ in range(math.ceil(seconds / 0.01)):
-            if not (self.unread or self._collecting or self.endings.count or self.tidying.count):
+            if not (self.unread or self._jobs or self.endings.count or self.tidying.count):
                 break
             time.sleep(0.01)
         self.endings.is_last_call = self.tidying.is_last_call = False
         if self.endings.count:
             logger.error("%d finished requests could not be written to the store.", self.endings.count)
-        elif self.unread or self._collecting:
+        elif self.unread or self._jobs:
             logger.error("The store has not confirmed that it has the last finished requests.")
-
-    def _collect(self, store: Store) -> None:
-        self.unread.discard(store)
-        try:
-            store.collect()
-        finally:
-            self._collecting.discard(store)
 
     def _run(self) -> None:
         # Under gevent this is a greenlet, and greenlets survive a fork.
-        while os.getpid() == self._pid:
+        while keepers.get(os.getpid()) is self:
             self.wake_at = math.inf
             self.alarm.clear()
             self.wake_at = self._start_what_is_due()
@@ -170,12 +156,11 @@ class Keeper:
         for backlog in self.endings, self.tidying:
             if backlog.count:
                 self._start(backlog.work)
-        for store in self.unread - self._collecting:
-            self._collecting.add(store)
-            self._start(partial(self._collect, store))
+        for collect in self.unread.copy():
+            self._start(collect)
         return later
 
-    def _start(self, job: Callable[[], None]) -> None:
+    def _start(self, job: Job) -> None:
         """Each job has a thread of its own. One after another, those for a frozen server would make leases lapse."""
 
         def run() -> None:
@@ -186,6 +171,7 @@ class Keeper:
 
         if job not in self._jobs:
             self._jobs.add(job)
+            self.unread.discard(job)  # Only now, so that a flush always finds it in one of the two.
             try:
                 threading.Thread(target=run, name="flask-idem-job", daemon=True).start()
             except RuntimeError:  # Python 3.12 starts no thread at exit.

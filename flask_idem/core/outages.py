@@ -20,11 +20,13 @@ class Outages:
 
     def failed(self, who: str, operation: str, error: Exception) -> None:
         # By the clock alone, so that a store with one server down, which fails and recovers by turns, is as quiet.
-        now, self.open = time.monotonic(), True
+        now = time.monotonic()
+        self.open = True
         if now < self._logged_at + SUMMARY_SECONDS:
             self._unlogged += 1
             return
-        self._is_announced, self._logged_at = True, now
+        self._is_announced = True
+        self._logged_at = now
         logger.warning("%s met a failed %s in the store: %s%s", who, operation, summarise(error), self._others())
 
     def recovered(self) -> None:
@@ -33,7 +35,8 @@ class Outages:
             logger.warning("The store takes writes again.%s", self._others())
 
     def _others(self) -> str:
-        count, self._unlogged = self._unlogged, 0
+        count = self._unlogged
+        self._unlogged = 0
         return f" {count} more calls failed since the last report." if count else ""
 
 

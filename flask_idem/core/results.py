@@ -46,9 +46,9 @@ class Codec:
         function = self._function
         holder = SimpleNamespace(__annotations__={"return": annotations_of(function).get(self._parameter, Any)})
         # An annotation in quotes may name a local class, which the function's body then uses too.
-        local_names: dict[str, Any] = {}
+        local_names: Any = {}
         with suppress(TypeError, ValueError):
-            local_names.update(inspect.getclosurevars(function).nonlocals)
+            local_names = inspect.getclosurevars(function).nonlocals
         return get_type_hints(holder, getattr(function, "__globals__", {}), local_names, with_constraints)["return"]
 
     @cached_property
@@ -61,16 +61,16 @@ class Codec:
         """Raises one of ``UNFIT``."""
         if data.startswith(_TAGGED):
             return untag(msgspec.msgpack.decode(data[1:]), self.classes)
-        if self._plain_decoder is None:
+        if not self._plain_decoder:
             raise TypeError("it was stored under another annotation")
         return self._plain_decoder(data)
 
     def _encode(self, value: object) -> bytes:
-        if self._plain_decoder is not None and is_plain(value):
+        if self._plain_decoder and is_plain(value):
             return frame(value)
         tagger = Tagger()
         tree = tagger.tag(value, self.classes)
-        if self._plain_decoder is not None and not tagger.is_needed:
+        if self._plain_decoder and not tagger.is_needed:
             return frame(value)
         if tagger.misfit is not None:
             raise TypeError(f"its annotation allows no {tagger.misfit.__name__}")

@@ -25,7 +25,8 @@ from ..web.runtime import runtime_of
 
 T = TypeVar("T")
 
-_SHORT_HOLD, _LONG_HOLD = 0.5, 5.0
+_SHORT_HOLD = 0.5
+_LONG_HOLD = 5.0
 
 
 class _WorkerDied(BaseException):
@@ -43,7 +44,9 @@ def race(app: Flask, send: Callable[[], T], times: int = 8) -> list[T]:
         takes the place of its result.
     :param times: How many threads call it.
     """
-    start, all_arrived, arrivals = threading.Barrier(times), threading.Event(), itertools.count(1)
+    start = threading.Barrier(times)
+    all_arrived = threading.Event()
+    arrivals = itertools.count(1)
 
     def arrive() -> None:
         if next(arrivals) >= times:

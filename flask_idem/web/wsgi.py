@@ -69,7 +69,8 @@ class HeldStart:
         return lambda data: self.release()(data)
 
     def release(self) -> Any:
-        calls, self._calls = self._calls, None
+        calls = self._calls
+        self._calls = None
         for call in calls or ():
             self._write = self._start_response(*call)
         return self._write

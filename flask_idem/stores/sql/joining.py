@@ -110,7 +110,8 @@ class Joined:
     def _hand_to_session(self, transaction: sa.Transaction, *, owns: bool) -> None:
         # No public call swaps what a session's open transaction will commit. Starting a new one instead would lose the
         # locks, SET LOCALs and pending changes from before the gate.
-        connection, joined = self.connection, self._session.get_transaction()._connections  # type: ignore[union-attr]
+        connection = self.connection
+        joined = self._session.get_transaction()._connections  # type: ignore[union-attr]
         joined[connection] = joined[connection.engine] = (connection, transaction, owns, owns)  # Commit it, close it.
 
     def before_commit(self) -> None:
