@@ -107,6 +107,21 @@ def test_a_completion_whose_reply_is_lost_settles_once(remote, cut):
     assert replayed(remote.direct) == b"created"
 
 
+def test_a_store_that_hangs_does_not_keep_anothers_answer_unconfirmed(new_store_url, open_store, monkeypatch):
+    hanging, healthy = (open_store(new_store_url("redis")) for _ in range(2))
+    is_hanging, may_go_on = threading.Event(), threading.Event()
+    monkeypatch.setattr("flask_idem.core.claim._QUICK_SECONDS", 600)
+    monkeypatch.setattr(hanging, "collect", lambda: is_hanging.set() or may_go_on.wait(120))
+    try:
+        running(hanging).answer()
+        assert is_hanging.wait(60)
+        request = running(healthy, "idem:b")
+        request.answer()
+        assert request.settled() == ["stored"]
+    finally:
+        may_go_on.set()
+
+
 def test_failed_endings_are_written_in_the_background(remote):
     answered, released = running(remote.store), running(remote.store, "idem:b")
     remote.proxy.refuse()
