@@ -59,8 +59,7 @@ def _cases(row: Callable[..., list[object]]) -> Iterator[list[object]]:
     for count in (10, 2000):
         fields = {"idempotency_key": BLANK_KEY} | {f"lines[{n}][name]": f"Green tea {n}" for n in range(count - 1)}
         call = KeyInBody(urlencode(fields).encode(), content_type=FORM)
-        yield row(f"a form of {count:,} fields", call, _read_form)
-        yield row("the same with `from_form()`", call, _read_form, key=from_form("idempotency_key"))
+        yield row(f"a form of {count:,} fields", call, _read_form, key=from_form("idempotency_key"))
     browser = {"Cookie": "_ga=GA1.2.3; theme=dark; cart=12", "X-Forwarded-For": "8.8.8.8, 10.0.0.1"}
     call = KeyInBody(f"idempotency_key={BLANK_KEY}&item=tea".encode(), content_type=FORM, headers=browser)
     yield row("a form with cookies, whose view flashes", call, _flash, key=from_form())
@@ -68,8 +67,7 @@ def _cases(row: Callable[..., list[object]]) -> Iterator[list[object]]:
         file = FileStorage(io.BytesIO(os.urandom(length)), "f")
         boundary, body = encode_multipart({"idempotency_key": BLANK_KEY, "file": file})
         call = KeyInBody(body, content_type=f"multipart/form-data; boundary={boundary}")
-        yield row(f"a {size} upload", call, _read_form)
-        yield row("the same with `from_form()`", call, _read_form, key=from_form("idempotency_key"))
+        yield row(f"a {size} upload", call, _read_form, key=from_form("idempotency_key"))
     yield row("a stream of 100 chunks of 1 KiB", Call(ORDER), lambda: ((b"x" * 1024 for _ in range(100)), 201))
     yield row("40 request headers", Call(ORDER, headers=BEARER | {f"X-Extra-{n}": "value" * 6 for n in range(36)}))
     yield row("`@webhook`", Call(ORDER, headers={}, key_variable="HTTP_WEBHOOK_ID"), declare=webhook)

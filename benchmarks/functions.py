@@ -19,6 +19,10 @@ from .tables import Table, beside
 from .timing import added, order_json, seconds_of
 
 ORDER = json.loads(order_json(300))
+LARGE_ORDER = json.loads(order_json(10**5))
+PARCEL = {"order": "ord_8f3kd92jf", "parcel": "pcl_8f3kd92jf"}
+#: Each function's argument and result.
+CASES = {"small": (ORDER, PARCEL), "100 KB argument": (LARGE_ORDER, PARCEL), "100 KB result": (ORDER, LARGE_ORDER)}
 
 Ship = Callable[..., Any]
 
@@ -26,12 +30,14 @@ Ship = Callable[..., Any]
 class Task:
     runs = 0
 
-    def __init__(self, protect: Callable[[Ship], Ship] | None, *, is_async: bool = False) -> None:
-        def ship(order_id: str, order: dict[str, Any]) -> dict[str, str]:
-            self.runs += 1
-            return {"order": order_id, "parcel": "pcl_8f3kd92jf"}
+    def __init__(self, protect: Callable[[Ship], Ship] | None, case: str = "small", *, is_async: bool = False) -> None:
+        self.order, result = CASES[case]
 
-        async def ship_async(order_id: str, order: dict[str, Any]) -> dict[str, str]:
+        def ship(order_id: str, order: dict[str, Any]) -> dict[str, Any]:
+            self.runs += 1
+            return result
+
+        async def ship_async(order_id: str, order: dict[str, Any]) -> dict[str, Any]:
             return ship(order_id, order)
 
         function = ship_async if is_async else ship
@@ -56,17 +62,22 @@ def functions(seconds: float) -> Iterator[Table]:
     with RedisServer() as server:
         app = Flask("worker")
         idem = Idempotency(app, store=server.url)
-        tasks = {name: Task(each) for name, each in _decorators(idem, server.url, is_async=False).items()}
-        yield _compare("functions", tasks, _time, seconds)
+        rows = []
+        for case in CASES:
+            tasks = {name: Task(each, case) for name, each in _decorators(idem, server.url, is_async=False).items()}
+            rows += _compare(tasks, _time, seconds, case)
+            server.flush()
+        yield Table("functions", ["", "", *tasks], rows)
         tasks = {name: Task(each, is_async=True) for name, each in _decorators(idem, server.url, is_async=True).items()}
         loop = asyncio.new_event_loop()  # It stays open, since the peers' connections belong to it.
-        yield _compare("async-functions", tasks, lambda *call: loop.run_until_complete(_time_async(*call)), seconds)
+        rows = _compare(tasks, lambda *call: loop.run_until_complete(_time_async(*call)), seconds)
+        yield Table("async-functions", ["", *tasks], rows)
 
 
-def _compare(name: str, tasks: dict[str, Task], time: Callable[[Task, str], float], seconds: float) -> Table:
+def _compare(tasks: dict[str, Task], time: Callable[[Task, str], float], seconds: float, *labels: str) -> list[Any]:
     added(tasks, time, 1)  # To warm up.
     times = added(tasks, time, seconds)
-    return Table(name, ["", *times], list(beside(times, set(times) - {"bare", "Flask-Idem"})))
+    return list(beside(times, set(times) - {"bare", "Flask-Idem"}, *labels))
 
 
 def _decorators(idem: Idempotency, url: str, is_async: bool) -> dict[str, Any]:
@@ -104,10 +115,10 @@ def _key(order_id: str, order: object) -> str:
 
 
 def _time(task: Task, key: str) -> float:
-    return seconds_of(lambda: task.ship(order_id=key, order=ORDER)) * 1e6
+    return seconds_of(lambda: task.ship(order_id=key, order=task.order)) * 1e6
 
 
 async def _time_async(task: Task, key: str) -> float:
     start = perf_counter()
-    await task.ship(order_id=key, order=ORDER)
+    await task.ship(order_id=key, order=task.order)
     return (perf_counter() - start) * 1e6
