@@ -1,5 +1,7 @@
 """A result comes back as it was, or the call fails loudly."""
 
+import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -206,6 +208,23 @@ def test_what_the_annotation_leaves_open_is_plain_data(once, annotation, value, 
 def test_a_result_that_would_change_fails_loudly(once, annotation, value):
     with pytest.raises(ResultError, match="can't be stored"):
         once(annotation, value)(1)
+
+
+CYCLE = """
+import sys
+from flask_idem.core.results import Codec
+sys.setrecursionlimit(100_000)
+cycle = []
+cycle.append(cycle)
+Codec(lambda: None, "the function").round_trip(cycle, 99)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Every call takes room on the C stack there.")
+def test_a_cycle_is_an_error_and_no_crash_under_a_high_recursion_limit():
+    result = subprocess.run([sys.executable, "-c", CYCLE], capture_output=True, text=True, timeout=120)
+    assert "ResultError: The result of the function can't be stored" in result.stderr
 
 
 @pytest.mark.parametrize("annotation", [Row, list[Row], Row | None, Login, "Missing"])

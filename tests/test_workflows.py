@@ -15,7 +15,7 @@ import pytest
 from cryptography.fernet import Fernet
 from flask import Flask, abort, g, has_request_context, request
 from freezegun import freeze_time
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from flask_idem import (
     ConfigurationError,
@@ -304,6 +304,22 @@ def test_an_argument_that_cannot_be_stored_is_refused_before_anything_runs():
     shop = Shop()
     with pytest.raises(ResultError, match="argument account"):
         shop.checkout(7)
+    assert (shop.effects, list(shop.idem.keys())) == ([], [])
+
+
+class Card(BaseModel):
+    number: SecretStr
+
+
+def test_a_secret_argument_is_refused_even_as_plain_data():
+    shop = Shop()
+
+    @shop.idem.workflow("pay", key=lambda order, card: order)
+    def pay(order: int, card: Card) -> None:
+        shop.effects.append("paid")
+
+    with pytest.raises(ResultError, match="secret field"):
+        pay(1, {"number": "4242"})
     assert (shop.effects, list(shop.idem.keys())) == ([], [])
 
 

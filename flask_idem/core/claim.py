@@ -24,7 +24,7 @@ from ..stores.base import Entry, KeyBusyError, Store, StoreError, StoreFullError
 from ..stores.summary import TOKEN_BYTES, Proof
 from . import pages
 from .endings import Terms
-from .keeper import Chore, Keeper, keepers
+from .keeper import Chore, current_keeper, keepers
 from .keyspace import Keyspace
 from .older import is_older_copy
 from .opaque import Opaque
@@ -112,7 +112,6 @@ class Claim(Opaque):
     _won_at: float = 0.0
     #: When its pointers and pages were last written.
     _prolonged_at: float = 0.0
-    _keeper: Keeper = field(default_factory=lambda: keepers[os.getpid()])
     _owner: bytes = field(default_factory=_new_owner)
     _numbers: Iterator[int] = field(default_factory=itertools.count)
     # The lambda looks the lock's class up late, since gevent may replace it after this import.
@@ -131,6 +130,7 @@ class Claim(Opaque):
         record.lapses_at = terms.life - terms.lease
         record.resumable = terms.resumable
         record.ttl = terms.ttl
+        keeper = keepers[os.getpid()]
         try:
             for _ in range(_MAX_RACES):
                 if verdict := self._try_to_acquire():
@@ -151,9 +151,9 @@ class Claim(Opaque):
         self.matches = bool  # A write that is repeated later must not keep the whole request in memory.
         self._won_at = self._prolonged_at = time.monotonic()
         self.renew_at = self._won_at + terms.lease / 3
-        self._keeper.leases.add(self)
-        if self.renew_at < self._keeper.wake_at:
-            self._keeper.alarm.set()
+        keeper.leases.add(self)
+        if self.renew_at < keeper.wake_at:
+            keeper.alarm.set()
         return verdict
 
     def _try_to_acquire(self) -> Verdict | None:
@@ -265,7 +265,7 @@ class Claim(Opaque):
     def _take_back_later(self) -> None:
         self.work.abort()
         pauses = iter(_STRAY_PAUSES)
-        self._keeper.tidying.add(Chore(lambda: None if self._undo() else next(pauses, None), self._deadline()))
+        current_keeper().tidying.add(Chore(lambda: None if self._undo() else next(pauses, None), self._deadline()))
 
     def _deadline(self) -> float:
         """Once the key would have expired, no write is of use any more."""
@@ -383,7 +383,7 @@ class Claim(Opaque):
         try:
             write()
         except StoreError:
-            self._keeper.endings.add(Chore(write, self._deadline()))
+            current_keeper().endings.add(Chore(write, self._deadline()))
 
     # Running
 
@@ -495,7 +495,7 @@ class Claim(Opaque):
         if is_quick and self.store.defers and self.terms.defers and not self.is_lost:
             try:
                 if self.call("replace", self.store.replace_soon, self.name, self.token, value, ttl, confirm):
-                    return self._keeper.unread.add(self.store.collect)
+                    return keepers[os.getpid()].unread.add(self.store.collect)
             except StoreError:
                 pass  # It has been reported, and the ordinary write tries again.
             except BaseException:  # Such as a gevent timeout. The response may not have reached the store.
@@ -526,7 +526,7 @@ class Claim(Opaque):
     def stop(self) -> None:
         """Write no more, and let the lease run out."""
         self.has_ended = True
-        self._keeper.leases.discard(self)
+        keepers[os.getpid()].leases.discard(self)
 
     def _put(self, value: bytes, ttl: float) -> bool:
         # Where the write is refused, either there is a successor, or the store has lost the claim and can relearn it.
@@ -549,7 +549,7 @@ class Claim(Opaque):
 
     def _write_later(self, write: Callable[[], Outcome], size: int) -> None:
         give_up = partial(self._report, "lost")
-        if not self._keeper.endings.add(Chore(lambda: self._report(write()), self._deadline(), size, give_up)):
+        if not current_keeper().endings.add(Chore(lambda: self._report(write()), self._deadline(), size, give_up)):
             give_up()
 
     # The store

@@ -117,7 +117,9 @@ class Keeper:
         #: Whoever adds a lease that is due before ``wake_at`` sets the alarm.
         self.wake_at = math.inf
         self.alarm = threading.Event()
+        #: The jobs that are running. A flush waits for those that read replies, and not for renewals.
         self._jobs: set[Job] = set()
+        self._collecting: set[Job] = set()
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="flask-idem-keeper", daemon=True).start()
@@ -127,13 +129,13 @@ class Keeper:
         self.endings.is_last_call = self.tidying.is_last_call = True
         self.alarm.set()
         for _ in range(math.ceil(seconds / 0.01)):
-            if not (self.unread or self._jobs or self.endings.count or self.tidying.count):
+            if not (self.unread or self._collecting or self.endings.count or self.tidying.count):
                 break
             time.sleep(0.01)
         self.endings.is_last_call = self.tidying.is_last_call = False
         if self.endings.count:
             logger.error("%d finished requests could not be written to the store.", self.endings.count)
-        elif self.unread or self._jobs:
+        elif self.unread or self._collecting:
             logger.error("The store has not confirmed that it has the last finished requests.")
 
     def _run(self) -> None:
@@ -150,27 +152,27 @@ class Keeper:
         later = now + _ROUND_SECONDS
         for lease in self.leases.copy():
             if lease.renew_at <= now:
-                self._start(lease.renew)
+                self._start(lease.renew, self._jobs)
             if lease.renew_at > now:  # A renewal that has just begun has moved this already.
                 later = min(later, lease.renew_at)
         for backlog in self.endings, self.tidying:
             if backlog.count:
-                self._start(backlog.work)
+                self._start(backlog.work, self._jobs)
         for collect in self.unread.copy():
-            self._start(collect)
+            self._start(collect, self._collecting)
         return later
 
-    def _start(self, job: Job) -> None:
+    def _start(self, job: Job, running: set[Job]) -> None:
         """Each job has a thread of its own. One after another, those for a frozen server would make leases lapse."""
 
         def run() -> None:
             try:
                 job()
             finally:
-                self._jobs.discard(job)
+                running.discard(job)
 
-        if job not in self._jobs:
-            self._jobs.add(job)
+        if job not in running:
+            running.add(job)
             self.unread.discard(job)  # Only now, so that a flush always finds it in one of the two.
             try:
                 threading.Thread(target=run, name="flask-idem-job", daemon=True).start()

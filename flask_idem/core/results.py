@@ -66,10 +66,11 @@ class Codec:
         return self._plain_decoder(data)
 
     def _encode(self, value: object) -> bytes:
+        classes = self.classes  # This refuses an annotation with a secret field, whatever the value.
         if self._plain_decoder and is_plain(value):
             return frame(value)
         tagger = Tagger()
-        tree = tagger.tag(value, self.classes)
+        tree = tagger.tag(value, classes)
         if self._plain_decoder and not tagger.is_needed:
             return frame(value)
         if tagger.misfit is not None:

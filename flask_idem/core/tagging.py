@@ -96,7 +96,10 @@ def is_plain(value: Any) -> bool:
         value = [*value, *value.values()]
     elif type(value) is not list:
         return type(value) in _PRIMITIVES
-    return _PRIMITIVES.issuperset(map(type, value)) or all(map(is_plain, value))
+    for each in value:  # noqa: SIM110 (all() would recurse on the C stack, which a cycle can overflow)
+        if type(each) not in _PRIMITIVES and not is_plain(each):
+            return False
+    return True
 
 
 class Tagger:
@@ -197,8 +200,8 @@ def untag(tree: Any, classes: Classes) -> Any:
         return moment if offset is None else moment.replace(tzinfo=timezone(offset))
     kind = _class_named(name, classes)
     if fields_of(kind) is not None:
-        inside = classes | classes_in(kind)
-        return _build(kind, {field: untag(item, inside) for field, item in content.items()})
+        classes |= classes_in(kind)
+        return _build(kind, {field: untag(item, classes) for field, item in content.items()})
     if is_model(kind):
         return _load_model(kind, content)
     if kind in _COLLECTIONS:

@@ -154,6 +154,39 @@ print(threading.active_count())
     assert python(code) == ["1", "2"]
 
 
+FINISHED_BY_A_CHILD = """
+import os
+from unittest.mock import DEFAULT, Mock
+from flask_idem.core.keeper import current_keeper
+from flask_idem.stores import MemoryStore
+from tests.core.claims import running
+
+store = Mock(wraps=MemoryStore(), defers=False)
+request = running(store)
+if os.fork():
+    os.wait()
+else:
+    store.replace.side_effect = [ConnectionError, DEFAULT]
+    request.answer()
+    current_keeper().flush(60)
+    print(*request.listener.outcomes)
+"""
+
+
+@pytest.mark.slow
+def test_a_child_that_finishes_its_parents_run_repeats_the_failed_write():
+    assert python(FINISHED_BY_A_CHILD) == ["stored"]
+
+
+def test_a_flush_does_not_wait_for_a_renewal(caplog):
+    is_renewing, may_go_on = threading.Event(), threading.Event()
+    current_keeper().leases.add(Mock(renew_at=0, renew=lambda: is_renewing.set() or may_go_on.wait(120)))
+    assert is_renewing.wait(60)
+    current_keeper().flush(0.1)
+    may_go_on.set()
+    assert caplog.messages == []
+
+
 @pytest.mark.slow
 def test_a_forked_child_renews_its_own_leases_and_not_its_parents(tmp_path):
     store = SQLiteStore(tmp_path / "keys")
