@@ -55,7 +55,6 @@ def features(seconds: float) -> Iterator[Table]:
 
 
 def _cases(row: Callable[..., list[object]]) -> Iterator[list[object]]:
-    yield row("300 B of JSON", Call(ORDER))
     for count in (10, 2000):
         fields = {"idempotency_key": BLANK_KEY} | {f"lines[{n}][name]": f"Green tea {n}" for n in range(count - 1)}
         call = KeyInBody(urlencode(fields).encode(), content_type=FORM)
