@@ -67,7 +67,7 @@ class Apps:
         runtime: Runtime | None = current_app.extensions.get("idem") if has_app_context() else None
         if runtime and runtime in self._runtimes:
             return runtime
-        living = [each for reference in self._runtimes.keyrefs() if (each := reference())]
+        living = list(self._runtimes)
         if len(living) != 1:
             fix = "Call it inside `with app.app_context():`" if living else "Call idem.init_app(app) first"
             raise ConfigurationError(f"This Idempotency serves {len(living)} apps, and none is current. {fix}.")

@@ -46,6 +46,7 @@ def own_keeper():
 
 
 def stop_keeper():
+    """A keeper's thread ends once it is no longer listed for its process."""
     keeper.keepers.pop(os.getpid(), None)
 
 

@@ -117,8 +117,9 @@ class Keeper:
         #: Whoever adds a lease that is due before ``wake_at`` sets the alarm.
         self.wake_at = math.inf
         self.alarm = threading.Event()
-        #: The jobs that are running. A flush waits for those that read replies, and not for renewals.
+        #: The renewals and the rounds of chores that are running. A flush does not wait for a renewal.
         self._jobs: set[Job] = set()
+        #: The jobs from ``unread`` that are running. A flush waits for these.
         self._collecting: set[Job] = set()
 
     def start(self) -> None:
@@ -153,7 +154,7 @@ class Keeper:
         for lease in self.leases.copy():
             if lease.renew_at <= now:
                 self._start(lease.renew, self._jobs)
-            if lease.renew_at > now:  # A renewal that has just begun has moved this already.
+            if lease.renew_at > now:  # Not an else: a renewal that has just begun may have set its next time.
                 later = min(later, lease.renew_at)
         for backlog in self.endings, self.tidying:
             if backlog.count:
@@ -173,7 +174,8 @@ class Keeper:
 
         if job not in running:
             running.add(job)
-            self.unread.discard(job)  # Only now, so that a flush always finds it in one of the two.
+            # A job leaves ``unread`` only once it counts as running. In the other order, a flush could miss it.
+            self.unread.discard(job)
             try:
                 threading.Thread(target=run, name="flask-idem-job", daemon=True).start()
             except RuntimeError:  # Python 3.12 starts no thread at exit.
@@ -193,6 +195,7 @@ class _Keepers(dict[int, Keeper]):
 
 
 #: By process id, each started on first use. A forked child gets its own, without the parent's work.
+#: The code that runs for every request indexes this directly, to save the call to :func:`current_keeper`.
 keepers = _Keepers()
 
 

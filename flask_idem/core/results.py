@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from types import SimpleNamespace
@@ -46,7 +46,7 @@ class Codec:
         function = self._function
         holder = SimpleNamespace(__annotations__={"return": annotations_of(function).get(self._parameter, Any)})
         # An annotation in quotes may name a local class, which the function's body then uses too.
-        local_names: Any = {}
+        local_names: Mapping[str, Any] = {}
         with suppress(TypeError, ValueError):
             local_names = inspect.getclosurevars(function).nonlocals
         return get_type_hints(holder, getattr(function, "__globals__", {}), local_names, with_constraints)["return"]
@@ -61,17 +61,18 @@ class Codec:
         """Raises one of ``UNFIT``."""
         if data.startswith(_TAGGED):
             return untag(msgspec.msgpack.decode(data[1:]), self.classes)
-        if not self._plain_decoder:
+        if self._plain_decoder is None:
             raise TypeError("it was stored under another annotation")
         return self._plain_decoder(data)
 
     def _encode(self, value: object) -> bytes:
-        classes = self.classes  # This refuses an annotation with a secret field, whatever the value.
-        if self._plain_decoder and is_plain(value):
+        # Reading the classes raises if the annotation has a secret field. That must happen for a plain dict too.
+        classes = self.classes
+        if self._plain_decoder is not None and is_plain(value):
             return frame(value)
         tagger = Tagger()
         tree = tagger.tag(value, classes)
-        if self._plain_decoder and not tagger.is_needed:
+        if self._plain_decoder is not None and not tagger.is_needed:
             return frame(value)
         if tagger.misfit is not None:
             raise TypeError(f"its annotation allows no {tagger.misfit.__name__}")

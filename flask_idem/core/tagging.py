@@ -91,7 +91,7 @@ def _class_named(name: str, classes: Classes) -> Any:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is only lists, dicts and primitives. Most results are, and to tag a large one is slow."""
+    """Whether the value is made of lists, dicts and primitives alone. It then needs no tags, which are slow to make."""
     if type(value) is dict:
         value = [*value, *value.values()]
     elif type(value) is not list:
@@ -200,8 +200,8 @@ def untag(tree: Any, classes: Classes) -> Any:
         return moment if offset is None else moment.replace(tzinfo=timezone(offset))
     kind = _class_named(name, classes)
     if fields_of(kind) is not None:
-        classes |= classes_in(kind)
-        return _build(kind, {field: untag(item, classes) for field, item in content.items()})
+        inside = classes | classes_in(kind)
+        return _build(kind, {field: untag(item, inside) for field, item in content.items()})
     if is_model(kind):
         return _load_model(kind, content)
     if kind in _COLLECTIONS:

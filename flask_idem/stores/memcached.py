@@ -27,6 +27,7 @@ _MAX_CLAIMS = 10_000
 # A write that nobody waits for is confirmed by reading it back. A larger one would make that costly, and takes the
 # server several reads, between which a retry can overtake it.
 _MAX_DEFERRED_BYTES = 8 * 1024
+# The value and the CAS id of a name that the server does not have.
 _ABSENT = None, None
 _NO_CAS = "has CAS off, so no response can be recorded. Start it without -C."
 
@@ -123,7 +124,7 @@ class _Line(Line):
         self._claims = claims
 
     def insert(self, writes: list[Write], names: list[str]) -> Found:
-        """Add the values, and return what others have under the first and last name. As a rule that takes one wait."""
+        """Add the values, and return what others have under the one or two ``names``. As a rule that takes one wait."""
         asked = next(_moments)
         for attempt in range(20):
             # If a name is still absent, its add was refused in silence, or another's value has just gone. So later

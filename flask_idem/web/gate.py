@@ -170,7 +170,7 @@ class Gate(Opaque):
                 return outcome
 
     def _make_claim(self, naming: Naming) -> Claim:
-        """A claim, not yet won. Under ``previous=`` ``win`` asks for a second one, with the old settings."""
+        """A claim, not yet won. With ``previous=``, this is called a second time, for the old settings."""
         plan = self.plan
         keyspace = naming.keyspace
         caller = self.identify(naming)
@@ -329,14 +329,16 @@ class Gate(Opaque):
         assert found is not None
         if found.correctable and source.kind == "form" and self._correction < _MAX_CORRECTIONS:
             self._correction += 1  # That form was sent back with its errors, so this one goes under the next name.
-        elif found.is_format_1 and found.fingerprint == take_fingerprint(
-            self.plan.policy.fingerprint, self.request, self.path, self.body, size, format_1=True
-        ):
-            self.fingerprint = found.fingerprint  # Version 0.1.0 parsed some bodies that are now compared as bytes.
+        elif found.is_format_1 and found.fingerprint == self._fingerprint_in_format_1(size):
+            self.fingerprint = found.fingerprint
         else:
             return False
         self.proofs.clear()
         return True
+
+    def _fingerprint_in_format_1(self, size: int) -> bytes:
+        """Version 0.1.0 parsed some bodies that are now compared as bytes."""
+        return take_fingerprint(self.plan.policy.fingerprint, self.request, self.path, self.body, size, format_1=True)
 
     def _recover(self, attempt: Attempt) -> Response | None:
         """Ask the app what an earlier attempt did."""

@@ -178,7 +178,8 @@ class _Line(Line):
                 reply = self._connection.read_response(True)
             except Exception as error:
                 reply = refusal(error)
-                self.can_finish &= isinstance(reply, StoreFullError)  # Otherwise the user's rights may have changed.
+                # Any refusal but a full server's may mean that the Redis user has lost the right to run scripts.
+                self.can_finish &= isinstance(reply, StoreFullError)
             if self.owed:
                 self.tell(reply == 1)
             else:

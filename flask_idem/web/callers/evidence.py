@@ -127,7 +127,7 @@ def _is_time(text: str) -> bool:
 
 def describe(value: object) -> str:
     """Text that is the same before and after a trip through the session cookie."""
-    if type(value) is int:  # As the encoder writes it, which is slow to start.
+    if type(value) is int:  # The JSON encoder would give the same text, but each call to it is slow.
         return str(value)
     try:
         return _encode(value)

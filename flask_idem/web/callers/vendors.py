@@ -67,4 +67,5 @@ NEWER_COOKIES = frozenset({"aslbsa", "aslbsacors", "gaesa", "__cfseq", "aws-waf-
 
 CHANGING_HEADERS = frozenset(map(variable_of, _HEADERS.split()))
 _CHANGING_COOKIE = re.compile("|".join(map(fnmatch.translate, [*_COOKIES.split(), *NEWER_COOKIES])), re.IGNORECASE)
+# The pattern is long, and a browser sends the same names with each request.
 is_changing_cookie = lru_cache(256)(_CHANGING_COOKIE.match)
