@@ -27,8 +27,6 @@ _MAX_CLAIMS = 10_000
 # A write that nobody waits for is confirmed by reading it back. A larger one would make that costly, and takes the
 # server several reads, between which a retry can overtake it.
 _MAX_DEFERRED_BYTES = 8 * 1024
-# The value and the CAS id of a name that the server does not have.
-_ABSENT = None, None
 _NO_CAS = "has CAS off, so no response can be recorded. Start it without -C."
 
 _moments = itertools.count()
@@ -61,12 +59,14 @@ class MemcachedStore(Store):
     def insert_pair(self, first: Write, second: Write) -> Found:
         if self._pool(first.name) is not self._pool(second.name):
             return super().insert_pair(first, second)
-        return self._run(first.name, _Line.insert, [first, second], [first.name, second.name])
+        one, other = self._run(first.name, _Line.insert, [first, second], [first.name, second.name])
+        return one, other
 
     def insert_and_read(self, write: Write, other: str) -> Found:
         if self._pool(write.name) is not self._pool(other):
             return super().insert_and_read(write, other)
-        return self._run(other, _Line.insert, [write], [write.name, other])
+        existing, value = self._run(other, _Line.insert, [write], [write.name, other])
+        return existing, value
 
     def read(self, name: str) -> Entry | None:
         return self._run(name, _Line.read, name)
@@ -123,8 +123,8 @@ class _Line(Line):
         self._opened = next(_moments)
         self._claims = claims
 
-    def insert(self, writes: list[Write], names: list[str]) -> Found:
-        """Add the values, and return what others have under the one or two ``names``. As a rule that takes one wait."""
+    def insert(self, writes: list[Write], names: list[str]) -> list[bytes | None]:
+        """Add the values, and return what others have under ``names``. As a rule that takes one wait."""
         asked = next(_moments)
         for attempt in range(20):
             # If a name is still absent, its add was refused in silence, or another's value has just gone. So later
@@ -146,7 +146,7 @@ class _Line(Line):
                     raise StoreError(f"memcached {_NO_CAS}")
                 self._claims[name] = value[:TOKEN_BYTES], cas_id, asked
                 del found[name]
-        return found.get(names[0], _ABSENT)[0], found.get(names[-1], _ABSENT)[0]
+        return [found[name][0] if name in found else None for name in names]
 
     def read(self, name: str) -> Entry | None:
         if (item := self._fetch([name]).get(name)) is None:

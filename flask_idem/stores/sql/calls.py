@@ -71,13 +71,10 @@ class Calls:
     def _take_turn(self) -> float:
         """The call's deadline. Only the server's silence counts towards it, so a burst is slow but not refused."""
         began = time.monotonic()
-        left = self._timeout
-        while left > 0:
-            try:
+        while (left := self._deadline(began) - time.monotonic()) > 0:
+            with suppress(queue.Empty):
                 self._turns.get(timeout=left)
                 return max(self._deadline(began), time.monotonic() + 0.05)
-            except queue.Empty:
-                left = self._deadline(began) - time.monotonic()
         raise TimeoutError(LATE)
 
     def _deadline(self, began: float) -> float:
