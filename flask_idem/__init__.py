@@ -1,8 +1,7 @@
 """Flask-Idem makes a POST safe to retry."""
 
 from . import signals
-from .core.results import ResultError
-from .core.steps import StepError
+from .core.errors import ResultError, StepError
 from .current import RUN_AGAIN, current_claim, is_replay
 from .errors import ConfigurationError, IdempotencyError, KeyStateError
 from .extension import Idempotency

@@ -14,7 +14,7 @@ import flask
 
 from .core.claim import ClaimLostError
 from .core.run import Halt, Run
-from .core.steps import key_for, step_of
+from .core.steps.taking import key_for, step_of
 from .errors import ConfigurationError, IdempotencyError
 from .stores.base import StoreError, Work
 

@@ -11,6 +11,9 @@ from markupsafe import Markup
 from werkzeug.exceptions import HTTPException
 from werkzeug.wrappers import Request
 
+from .core.errors import ConfigurationError as ConfigurationError
+from .core.errors import OwnError
+
 PROBLEM_JSON = "application/problem+json"
 
 
@@ -78,15 +81,11 @@ _PAGE = Markup(
 _LINK = Markup('<p><a href="{}">{}</a></p>\n')
 
 
-class ConfigurationError(ValueError):
-    """The app is set up in a way that can't be protected. The message names the cause and the fix."""
-
-
 class KeyStateError(ValueError):
     """A key can't be settled or released: its id is wrong, it is missing or running, or it changed meanwhile."""
 
 
-class IdempotencyError(HTTPException):
+class IdempotencyError(OwnError, HTTPException):
     """A refusal. It renders as an RFC 9457 problem, or as a page for a browser.
 
     A function under :meth:`Idempotency.once` raises it for a duplicate that can't have the first result::

@@ -212,7 +212,7 @@ def test_a_result_that_would_change_fails_loudly(once, annotation, value):
 
 CYCLE = """
 import sys
-from flask_idem.core.results import Codec
+from flask_idem.core.steps.results import Codec
 sys.setrecursionlimit(100_000)
 cycle = []
 cycle.append(cycle)

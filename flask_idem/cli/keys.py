@@ -11,7 +11,7 @@ import click
 from werkzeug.datastructures import Headers
 from werkzeug.http import unquote_header_value
 
-from ..core.results import ResultError
+from ..core.errors import ResultError
 from ..functions.keys import KeyRecord
 from ..functions.once import METHOD
 from ..functions.operations import MISSING, STATES, Operations

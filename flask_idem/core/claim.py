@@ -22,7 +22,6 @@ from msgspec.structs import replace
 
 from ..stores.base import Entry, KeyBusyError, Store, StoreError, StoreFullError, ValueTooLargeError, Work, Write
 from ..stores.summary import TOKEN_BYTES, Proof
-from . import pages
 from .endings import Terms
 from .keeper import Chore, current_keeper, keepers
 from .keyspace import Keyspace
@@ -30,6 +29,7 @@ from .older import is_older_copy
 from .opaque import Opaque
 from .pointers import Pointer, Target, pointer_format, unpack_pointer
 from .record import FORMAT, Record, Step, data_of, encode, pack, side_value, unpack
+from .steps import pages
 
 COOKIE_SECONDS = 60.0
 

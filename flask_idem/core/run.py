@@ -13,12 +13,12 @@ from msgspec import field
 from msgspec.structs import replace
 
 from ..stores.base import StoreError
-from . import pages
 from .claim import Answer, Claim
 from .endings import GIVE_BACK, HOLD, STORE, Effect, Ending, Fate, fate_of
 from .opaque import Opaque
 from .record import Step, encode
-from .results import UNFIT
+from .steps import pages
+from .steps.results import UNFIT
 
 logger = logging.getLogger("flask_idem")
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ..core import pages
 from ..core.keyspace import Keyspace, derive_key
 from ..core.pointers import unpack_pointer
 from ..core.record import Record, Step, data_of, pack, unpack
+from ..core.steps import pages
 from ..errors import KeyStateError
 from ..stores.base import Entry, ValueTooLargeError
 from ..stores.summary import TOKEN_BYTES

@@ -19,14 +19,16 @@ from flask import Flask, current_app, has_app_context, has_request_context
 from ..admission import Reporter, refuse, refuse_for, win
 from ..core.claim import WINS, Answer, Claim
 from ..core.endings import Ending, Terms
+from ..core.errors import ResultError
 from ..core.flows import Flow, then_commit
 from ..core.keeper import current_keeper
 from ..core.keyspace import Keyspace
 from ..core.opaque import Opaque
 from ..core.outages import summarise
 from ..core.record import Record
-from ..core.results import UNFIT, Codec, ResultError
 from ..core.run import Run
+from ..core.steps.arguments import Arguments, Identity
+from ..core.steps.results import UNFIT, Codec
 from ..current import RUN_AGAIN, current_request, current_run, refusal_in, running
 from ..errors import ConfigurationError, IdempotencyError
 from ..layers import around_innermost
@@ -36,7 +38,6 @@ from ..stores.base import StoreError, Work
 from ..stores.work import watch_work
 from ..web.request.addresses import is_local
 from ..web.runtime import Runtime
-from .arguments import Arguments, Identity
 
 #: In the place of a request's method.
 METHOD = "CALL"

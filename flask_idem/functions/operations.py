@@ -13,10 +13,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..core import pages
 from ..core.keyspace import Keyspace, derive_key
 from ..core.record import Record, Step
-from ..core.results import UNFIT, Codec
+from ..core.steps import pages
+from ..core.steps.results import UNFIT, Codec
 from ..errors import KeyStateError
 from ..options import Policy
 from ..stores.base import Store

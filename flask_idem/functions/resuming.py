@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from ..admission import Reporter
 from ..core.outages import summarise
 from ..core.pointers import unpack_pointer
-from ..core.results import UNFIT
 from ..core.run import Run
+from ..core.steps.results import UNFIT
 from ..errors import KeyStateError
 from ..stores.summary import TOKEN_BYTES
 from ..web.runtime import Runtime

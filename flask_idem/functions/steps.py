@@ -12,12 +12,12 @@ from typing_extensions import Unpack
 
 from ..core.flows import Flow, around, then_commit
 from ..core.record import Step
-from ..core.results import Codec
-from ..core.steps import Spec, hash_in, refuse_stray, step_of, take_step
+from ..core.steps.arguments import Arguments
+from ..core.steps.results import Codec
+from ..core.steps.taking import Spec, hash_in, refuse_stray, step_of, take_step
 from ..current import current_run, is_stray, run_to_protect
 from ..errors import ConfigurationError
 from ..layers import around_innermost
-from .arguments import Arguments
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -18,15 +18,15 @@ from ..core.digests import digest
 from ..core.flows import Flow, around
 from ..core.keyspace import Keyspace
 from ..core.pointers import Pointer
-from ..core.results import Codec
 from ..core.run import Run
-from ..core.steps import key_for
+from ..core.steps.arguments import Identity
+from ..core.steps.results import Codec
+from ..core.steps.taking import key_for
 from ..current import current_request, current_run, run_to_protect, running
 from ..errors import ConfigurationError
 from ..plans import Naming, Plan
 from ..stores.base import StoreError
 from ..web.runtime import Runtime
-from .arguments import Identity
 from .keys import Stored
 from .once import Call, Once
 from .steps import step

@@ -13,9 +13,9 @@ from unittest.mock import patch
 from flask import Flask, has_request_context, request_finished
 
 from .. import signals
-from ..core import steps
 from ..core.record import Step
 from ..core.run import Run
+from ..core.steps import taking
 from ..current import RUN, current_run, get_request
 from ..errors import IdempotencyError
 from ..functions.once import METHOD, Call, functions_of
@@ -147,7 +147,7 @@ def _dying_at_step(when: str, name: object) -> Iterator[None]:
         return write
 
     checkpoints = ["begin_step"] if when == "before" else ["end_step", "commit_step"]
-    with patch.multiple(steps, **{each: dying(getattr(steps, each)) for each in checkpoints}):  # type: ignore[call-overload]
+    with patch.multiple(taking, **{each: dying(getattr(taking, each)) for each in checkpoints}):  # type: ignore[call-overload]
         yield
 
 

@@ -11,15 +11,17 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 
-from flask_idem.core import endings, outages, pages, pointers, steps
+from flask_idem.core import endings, outages, pointers
 from flask_idem.core.claim import Answer, Claim, ClaimLostError
 from flask_idem.core.endings import Effect, Ending, Fate, Terms
 from flask_idem.core.keeper import Keeper, keepers
 from flask_idem.core.keyspace import Keyspace
 from flask_idem.core.pointers import Pointer
 from flask_idem.core.record import TOKEN_BYTES, Record, data_of, unpack
-from flask_idem.core.results import Codec
 from flask_idem.core.run import Halt, Run
+from flask_idem.core.steps import pages
+from flask_idem.core.steps import taking as steps
+from flask_idem.core.steps.results import Codec
 from flask_idem.stores import MemoryStore, Store, StoreError
 from flask_idem.stores.base import Work
 

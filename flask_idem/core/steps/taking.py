@@ -12,22 +12,19 @@ from typing import Any, NamedTuple, NoReturn
 from msgspec import field
 from msgspec.structs import replace
 
-from ..stores.base import StoreError
-from .claim import ClaimLostError
-from .digests import digest
-from .flows import Flow
-from .keyspace import derive_key
-from .record import Step
-from .results import UNFIT, Codec, ResultError
-from .run import RESUMABLE, Releasable, Run
+from ...stores.base import StoreError
+from ..claim import ClaimLostError
+from ..digests import digest
+from ..errors import ResultError, StepError
+from ..flows import Flow
+from ..keyspace import derive_key
+from ..record import Step
+from ..run import RESUMABLE, Releasable, Run
+from .results import UNFIT, Codec
 
 MAX_STEPS = 1000
 
 _HASH_BYTES = 12
-
-
-class StepError(RuntimeError):
-    """A step was called where it can't be protected."""
 
 
 class Spec(NamedTuple):

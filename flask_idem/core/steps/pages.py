@@ -7,8 +7,8 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
-from ..stores.base import ValueTooLargeError
-from .record import Record, Step, encode
+from ...stores.base import ValueTooLargeError
+from ..record import Record, Step, encode
 
 _TAIL_BYTES = 2048
 _STEP_BYTES = 96

@@ -16,10 +16,10 @@ from uuid import UUID
 import msgspec
 from msgspec import Raw
 
-from ..core.digests import digest
-from ..core.results import UNFIT
-from ..core.shapes import fields_of, is_model, signature_of
+from ..digests import digest
 from ..errors import ConfigurationError
+from .results import UNFIT
+from .shapes import fields_of, is_model, signature_of
 
 _MAX_SHOWN_KEY = 255
 _ALREADY_PLAIN = frozenset({str, int, bool, type(None)})

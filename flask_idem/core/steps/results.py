@@ -11,7 +11,8 @@ from typing import Any, get_type_hints
 
 import msgspec
 
-from .digests import frame
+from ..digests import frame
+from ..errors import ResultError
 from .shapes import annotations_of
 from .tagging import Classes, Tagger, classes_in, is_plain, untag
 
@@ -20,10 +21,6 @@ UNFIT = (TypeError, ValueError, NameError, KeyError, OverflowError, RecursionErr
 
 # MessagePack never uses this byte, so no plain result begins with it.
 _TAGGED = b"\xc1"
-
-
-class ResultError(TypeError):
-    """The result of a step or of a function that runs once, or a workflow's argument, can't be stored."""
 
 
 class Codec:
