@@ -3,7 +3,7 @@
 from . import signals
 from .core.errors import ResultError, StepError
 from .current import RUN_AGAIN, current_claim, is_replay
-from .errors import ConfigurationError, IdempotencyError, KeyStateError
+from .errors import ConfigurationError, IdempotencyError, KeyStateError, WorkflowPending
 from .extension import Idempotency
 from .functions.keys import KeyRecord, StepRecord
 from .functions.steps import step
@@ -22,6 +22,7 @@ __all__ = [
     "ResultError",
     "StepError",
     "StepRecord",
+    "WorkflowPending",
     "current_claim",
     "exempt",
     "from_form",

@@ -13,8 +13,9 @@ from msgspec import Struct
 
 from . import signals
 from .core.claim import WINS, Claim, Verdict
+from .core.halts import Halt
 from .core.renaming import acquire_either, link_names
-from .errors import IdempotencyError
+from .errors import IdempotencyError, WorkflowHalt
 from .plans import Naming, Plan
 from .stores.base import StoreError
 
@@ -95,9 +96,15 @@ class Reporter(Struct, eq=False):
     def resumed(self, attempt: int, outcome: str) -> None:
         self._send(signals.workflow_resumed, signals.WorkflowResumed, attempt, outcome)
 
-    def stuck(self, reason: str) -> None:
-        logger.error("%s waits for a person: %s. See: flask idem show %s", str(self), reason, self.id)
+    def stuck(self, reason: str, sentence: str | None) -> None:
+        logger.error("%s waits for a person. %s See: flask idem show %s", str(self), sentence, self.id)
         self._send(signals.workflow_stuck, signals.WorkflowStuck, reason)
+
+    def stopped(self, halt: BaseException) -> None:
+        """A halt hides the exception that caused it from the app, so an error tracker must find that in the log."""
+        if isinstance(halt, Halt) and not isinstance(halt, WorkflowHalt):  # The workflow has logged its own.
+            level = logging.ERROR if halt.__cause__ else logging.WARNING
+            logger.log(level, "%s was stopped: %s", str(self), halt.detail or halt.reason, exc_info=halt.__cause__)
 
     def warn(self, what: str) -> None:
         logger.warning("%s %s", str(self), what)
@@ -163,6 +170,8 @@ def refuse(reporter: Reporter, reason: str, detail: str | None = None, status: i
 def refuse_for(verdict: Verdict, claim: Claim, reporter: Reporter, detail: str | None = None) -> IdempotencyError:
     reason, usual = _REFUSALS[verdict]
     cut_off = [step.name for step in claim.found.steps if step.state == "started"] if claim.found else []
-    if verdict == "unknown" and cut_off:
+    if verdict == "unknown" and claim.found and claim.found.obstacle:
+        usual = claim.found.obstacle
+    elif verdict == "unknown" and cut_off:
         usual = f"The first request with this key was cut off in the step {cut_off[-1]!r}, which may have taken effect."
     return refuse(reporter, reason, detail or usual)

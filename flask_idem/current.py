@@ -13,8 +13,8 @@ from uuid import uuid4
 import flask
 
 from .core.claim import ClaimLostError
-from .core.run import Halt, Run
-from .core.steps.taking import key_for, step_of
+from .core.run import Run
+from .core.steps.call import key_for, step_of
 from .errors import ConfigurationError, IdempotencyError
 from .stores.base import StoreError, Work
 
@@ -22,6 +22,8 @@ from .stores.base import StoreError, Work
 #: does not share it. Each request that is really served has ``RUN``, if only as ``None``.
 GATE = "_idem_gate"
 RUN = "_idem_run"
+#: A request has this from its first hook until it has a response.
+HANDLES_HALTS = "_idem_handles_halts"
 
 get_request: Callable[[], flask.Request] = flask.request._get_current_object  # type: ignore[attr-defined]
 
@@ -121,7 +123,8 @@ class CurrentClaim:
         In a step it is that call's own, so each call in a loop gets another. In a request without a claim it is random.
 
         :param name: Tells several calls to a service apart, where they are not steps of their own.
-        :raises StepError: An earlier call of the same step has used this name.
+        :raises StepError: An earlier call of the same step has used this name, or this call of the step or the view
+            has asked for a key without a name before.
         """
         _require_context("derive_key")
         run = run_to_protect("current_claim.derive_key()")
@@ -170,12 +173,9 @@ def run_to_protect(what: str) -> Run | None:
     return run
 
 
-def refusal_in(error: BaseException | None) -> IdempotencyError | None:
-    """What the caller is told, if this is a halt. A task group passes one on in a group of exceptions."""
-    if isinstance(error, Halt):
-        return IdempotencyError(error.reason, error.detail)
-    members = () if isinstance(error, Exception) else getattr(error, "exceptions", ())
-    return next(filter(None, map(refusal_in, members)), None)
+def is_halt_handled() -> bool:
+    """Whether a run or a request around the caller would turn a halt into a refusal."""
+    return running.get() is not None or (flask.has_request_context() and HANDLES_HALTS in vars(get_request()))
 
 
 def is_stray() -> bool:

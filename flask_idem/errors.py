@@ -13,6 +13,7 @@ from werkzeug.wrappers import Request
 
 from .core.errors import ConfigurationError as ConfigurationError
 from .core.errors import OwnError
+from .core.halts import Halt, halt_in
 
 PROBLEM_JSON = "application/problem+json"
 
@@ -133,6 +134,61 @@ class IdempotencyError(OwnError, HTTPException):
         if self.docs_url:
             headers.append(("Link", f'<{self.docs_url}#{self.reason}>; rel="describedby"; type="text/html"'))
         return headers
+
+
+class WorkflowHalt(Halt):
+    """A workflow may be carried on by a resumer, so its caller must not take it for failed.
+
+    Unlike another halt, this one passes through every function that runs once, and stops each run on its way.
+    """
+
+    def as_error(self) -> IdempotencyError:
+        """The refusal that takes its place once it has left the last run."""
+        return IdempotencyError(self.reason, self.detail)
+
+
+class WorkflowPending(WorkflowHalt):
+    """A workflow is not done, and goes on without its caller::
+
+        try:
+            return {"payment": checkout(item)}, 201
+        except WorkflowPending as pending:
+            return {"state": "pending"}, 202, {"Retry-After": pending.retry_after}
+
+    In a request or a run, ``except Exception`` does not catch it. Elsewhere it is an :exc:`IdempotencyError` too. If a
+    step's exception stopped the workflow, that is its ``__cause__``.
+    """
+
+    def __init__(self, id: str, retry_after: int = 1, is_stuck: bool = False) -> None:
+        Halt.__init__(self, "in_progress", "The work has begun, and goes on. Retry shortly, with the same key.")
+        #: What :meth:`Idempotency.key` takes.
+        self.id = id
+        #: The seconds to wait before calling the workflow again.
+        self.retry_after = retry_after
+        #: The resumers have run out of attempts, or the code does not fit the saved steps.
+        self.is_stuck = is_stuck
+        self.args = (id, retry_after, is_stuck)  # Task queues rebuild an exception from these.
+
+    def as_error(self) -> IdempotencyError:
+        return WorkflowPendingError(*self.args)
+
+
+class WorkflowPendingError(WorkflowPending, IdempotencyError):  # type: ignore[misc]
+    """:exc:`WorkflowPending` as an ordinary exception, which can't take down a task's worker."""
+
+    def __init__(self, id: str, retry_after: int = 1, is_stuck: bool = False) -> None:
+        IdempotencyError.__init__(self, "in_progress")
+        WorkflowPending.__init__(self, id, retry_after, is_stuck)
+        self.description = self.detail
+
+
+def refusal_in(error: BaseException | None) -> IdempotencyError | None:
+    """What the caller is told, if this is a halt."""
+    if (halt := halt_in(error)) is None:
+        return None
+    refusal = halt.as_error() if isinstance(halt, WorkflowHalt) else IdempotencyError(halt.reason, halt.detail)
+    refusal.__cause__ = halt.__cause__
+    return refusal
 
 
 def is_browser(environ: Any) -> bool:

@@ -18,7 +18,7 @@ from .functions.keys import KeyRecord
 from .functions.once import Once
 from .functions.operations import Operations
 from .functions.resuming import Resumer
-from .functions.workflows import Workflow
+from .functions.workflows import MAX_ATTEMPTS, Workflow
 from .options import AppOptions, FunctionOptions, ViewOptions, parse_options, without_app_wide
 from .web.declaring.declare import declaration_of
 from .web.declaring.marks import Cover
@@ -144,7 +144,7 @@ class Idempotency:
         name: str,
         *,
         key: Callable[..., object] | None = None,
-        max_attempts: int = 10,
+        max_attempts: int = MAX_ATTEMPTS,
         **options: Unpack[FunctionOptions],
     ) -> Callable[[F], F]:
         """Make a function of steps that :meth:`resume` can finish, even if its caller never comes back::
@@ -156,7 +156,8 @@ class Idempotency:
 
         :param name: Part of each stored name, and how a resumer finds the function.
         :param key: As for :meth:`once`. Without it, a call under a claim belongs to that claim.
-        :param max_attempts: After this many, it waits for a person.
+        :param max_attempts: After this many of the resumers' attempts have failed, it waits for a person.
+        :raises WorkflowPending: From a call that is not done, and that a resumer may carry on.
         :raises ResultError: From a call whose arguments can't be stored. Nothing has run.
         """
         _check_name_and_key("workflow", name, key)

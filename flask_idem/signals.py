@@ -108,5 +108,6 @@ class WorkflowResumed(Event):
 class WorkflowStuck(Event):
     """A workflow waits for a person. Only one resumer sends this."""
 
-    #: ``max_attempts``, ``cut_off`` at something that must not run twice, or ``refused`` where its request got a 4xx.
+    #: ``max_attempts``, ``cut_off`` at something that must not run twice, ``failed`` where its caller has seen it
+    #: fail, or ``misfit`` where the code does not fit its saved steps.
     reason: str

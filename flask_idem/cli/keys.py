@@ -12,8 +12,8 @@ from werkzeug.datastructures import Headers
 from werkzeug.http import unquote_header_value
 
 from ..core.errors import ResultError
+from ..functions.calls import METHOD
 from ..functions.keys import KeyRecord
-from ..functions.once import METHOD
 from ..functions.operations import MISSING, STATES, Operations
 from ..web.runtime import Runtime
 from .group import command

@@ -11,8 +11,8 @@ import click
 
 from ..core.outages import summarise
 from ..errors import KeyStateError
-from ..functions.operations import can_list
 from ..functions.resuming import Resumer
+from ..stores.base import can_list
 from ..web.runtime import Runtime
 from .group import command
 from .output import as_row, printable
@@ -47,7 +47,7 @@ def resume_command(runtime: Runtime, id: str | None, now: bool, watch: bool, int
     if watch:
         signal.signal(signal.SIGTERM, lambda *_: stopping.set())  # The attempt that is under way may finish.
         _keep_looking(make_attempts, stopping, interval)
-    elif stuck := make_attempts().stuck:
+    elif stuck := list(make_attempts().stuck()):
         raise click.ClickException(f"Waiting for a person: {', '.join(key.id for key in stuck)}")
 
 

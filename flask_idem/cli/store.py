@@ -9,9 +9,8 @@ from typing import Any
 from ..core.keyspace import Keyspace
 from ..core.outages import summarise
 from ..core.sweeper import BATCH
-from ..functions.operations import can_list
 from ..plans import UNSET_STORE
-from ..stores.base import Finding
+from ..stores.base import Finding, can_list
 from ..stores.summary import TOKEN_BYTES
 from ..web.runtime import Runtime
 from .group import command

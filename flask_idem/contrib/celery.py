@@ -6,7 +6,7 @@ from typing import Any
 from celery import Task  # type: ignore[import-untyped]
 from celery.exceptions import Retry  # type: ignore[import-untyped]
 
-from ..errors import IdempotencyError
+from ..errors import IdempotencyError, WorkflowPending
 
 
 class OnceTask(Task):  # type: ignore[misc]
@@ -16,6 +16,7 @@ class OnceTask(Task):  # type: ignore[misc]
         @idem.once("ship")
         def ship(order_id): ...
 
+    For a pending workflow it waits for that one's ``retry_after``, and fails once the workflow is stuck.
     Waiting uses none of the task's own retries. The message is also delivered again if its worker dies.
     """
 
@@ -32,10 +33,16 @@ class OnceTask(Task):  # type: ignore[misc]
             try:
                 return run(*args, **kwargs)
             except IdempotencyError as refusal:
-                if not refusal.retry_after or self.request.called_directly or self.request.is_eager:
+                delay = self._delay_after(refusal)
+                if delay is None or self.request.called_directly or self.request.is_eager:
                     raise
                 # Task.retry would count this as a retry, and keep a raised max_retries for the task's later calls.
-                self.signature_from_request(countdown=self.default_retry_delay).apply_async()
-                raise Retry(exc=refusal, when=self.default_retry_delay) from None
+                self.signature_from_request(countdown=delay).apply_async()
+                raise Retry(exc=refusal, when=delay) from None
 
         self.run = run_or_wait
+
+    def _delay_after(self, refusal: IdempotencyError) -> float | None:
+        if isinstance(refusal, WorkflowPending):
+            return None if refusal.is_stuck else refusal.retry_after
+        return self.default_retry_delay if refusal.retry_after else None

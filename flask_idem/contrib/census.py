@@ -18,7 +18,8 @@ from flask import Flask
 
 from ..core.outages import summarise
 from ..core.record import data_of, side_value
-from ..functions.operations import Operations, can_list
+from ..functions.operations import Operations
+from ..stores.base import can_list
 from ..stores.summary import TOKEN_BYTES
 from ..web.runtime import Runtime, runtime_of
 

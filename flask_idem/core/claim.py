@@ -107,6 +107,8 @@ class Claim(Opaque):
     #: The token that we believe is in the store.
     token: bytes = b""
     is_lost: bool = False
+    #: What the listener has last heard.
+    outcome: Outcome | None = None
     has_ended: bool = False
     renew_at: float = math.inf
     _won_at: float = 0.0
@@ -116,6 +118,7 @@ class Claim(Opaque):
     _numbers: Iterator[int] = field(default_factory=itertools.count)
     # The lambda looks the lock's class up late, since gevent may replace it after this import.
     _saving: threading.Lock = field(default_factory=lambda: threading.Lock())
+    #: The value of each of the record's pages, by name.
     _pages: dict[str, bytes] = field(default_factory=dict)
 
     # Winning
@@ -189,7 +192,7 @@ class Claim(Opaque):
                 existing, rival = self.call("insert", self.store.insert_and_read, write, pointer.name)
             else:
                 pointer.value = pointer_format(pointer.verifier) % (value[:TOKEN_BYTES], self.name.encode())
-                second = Write(pointer.name, pointer.value, self.terms.side_life)
+                second = Write(pointer.name, pointer.value, self.terms.pointer_life)
                 existing, rival = self.call("insert", self.store.insert_pair, write, second)
                 if existing is not None or rival is not None:
                     pointer.value = b""
@@ -224,22 +227,11 @@ class Claim(Opaque):
         terms = self.terms
         is_safe = terms.rerun or (terms.resumable and found.is_resumable)
         may_run = found.state == "released" or (is_safe and found.state == "running")
-        if not (may_run or terms.recover) or (history := pages.history(found, self.read_side_value)) is None:
+        if not (may_run or terms.recover) or (history := pages.history(found, self._adopt_page)) is None:
             return "unknown"
-        successor = replace(
-            found,
-            attempt=found.attempt + 1,
-            # A recovery stays "unknown", so that dying in the middle of one never qualifies for a rerun.
-            state="running" if may_run else "unknown",
-            proofs=self.record.proofs,
-            pointer=self.record.pointer,
-            arguments=found.arguments or self.record.arguments,
-            is_reported=False,
-            owner=self.record.owner,
-            lapses_at=self.record.lapses_at,
-            resumable=terms.resumable,
-            ttl=terms.ttl,
-        )
+        successor = self.successor_of(found)
+        # A recovery stays "unknown", so that dying in the middle of one never qualifies for a rerun.
+        successor.state = "running" if may_run else "unknown"
         self.taken = entry
         if not self._write(self._stamp(successor), self.terms.life, over=entry.value[:TOKEN_BYTES]):
             self.taken = None
@@ -248,6 +240,30 @@ class Claim(Opaque):
         self.taken_state = found.state
         self.history = history
         return "run" if may_run else "recover"
+
+    def successor_of(self, found: Record) -> Record:
+        """The record with which this attempt takes over from an earlier one."""
+        return replace(
+            found,
+            attempt=found.attempt + 1,
+            proofs=self.record.proofs,
+            pointer=self.record.pointer,
+            owner=self.record.owner,
+            lapses_at=self.record.lapses_at,
+            resumable=self.terms.resumable,
+            ttl=self.terms.ttl,
+            obstacle=None,
+        )
+
+    def _adopt_page(self, name: str) -> bytes | None:
+        """A page of an earlier attempt, which must now live as long as this attempt's record."""
+        if (entry := self.read(name)) is None:
+            return None
+        terms = self.terms
+        if entry.time_left < terms.life + terms.margin / 2:
+            self.call("replace", self.store.replace, name, entry.value[:TOKEN_BYTES], entry.value, terms.page_life)
+        self._pages[name] = entry.value
+        return data_of(entry.value)
 
     def _withdraw(self) -> None:
         """Give back a name that was won, before anything has run. It may be acquired again."""
@@ -324,7 +340,7 @@ class Claim(Opaque):
         # A pointer that is new after the view can't join the view's transaction any more.
         store = pointer.store if insists and not pointer.value else self._store_of(pointer)
         own = Target(self.name, pointer.verifier, is_foreign=pointer.is_foreign)
-        ttl = self.terms.side_life
+        ttl = self.terms.pointer_life
         # A new claim's pointer is likely to be free, so its first try is an insert. Any other try reads first, since a
         # full store refuses an insert without saying what is there.
         reads_first = bool(pointer.only_looks or self.taken or insists)
@@ -396,18 +412,23 @@ class Claim(Opaque):
                 if not self.has_ended and not self._write(value, self.terms.life) and not self.has_ended:
                     self.lose()
                     # A store that has forgotten the claim must not let a duplicate run.
-                    self.call("insert", self.store.insert, self.name, value, self.terms.life)
-            if now > self._prolonged_at + (self.terms.side_life - self.terms.life) / 2:
-                self._prolong_side_values()
+                    self._write_back(value, self.terms.life)
+            if now > self._prolonged_at + self.terms.margin / 4:
+                self.rewrite_pages(self.terms.page_life)
+                self._prolong_pointers()
                 self._prolonged_at = now
         except StoreError:
             self.renew_at = time.monotonic() + min(self.terms.lease / 10, 1.0)
 
-    def _prolong_side_values(self) -> None:
-        values = [(self.store, name, value) for name, value in list(self._pages.items())]
-        values += [(self._store_of(each), each.name, each.value) for each in self.pointers if each.value]
-        for store, name, value in values:
-            self.call("replace", store.replace, name, value[:TOKEN_BYTES], value, self.terms.side_life)
+    def rewrite_pages(self, ttl: float) -> None:
+        for name, value in list(self._pages.items()):
+            self.call("replace", self.store.replace, name, value[:TOKEN_BYTES], value, ttl)
+
+    def _prolong_pointers(self) -> None:
+        for pointer in self.pointers:
+            if value := pointer.value:
+                store = self._store_of(pointer)
+                self.call("replace", store.replace, pointer.name, value[:TOKEN_BYTES], value, self.terms.pointer_life)
 
     def save(self) -> None:
         """Have the record in the store, as it is now. Raises ``ClaimLostError`` or ``StoreError``."""
@@ -437,9 +458,13 @@ class Claim(Opaque):
 
     def _put_page(self, data: bytes) -> str:
         value = side_value(data)
-        name = self._put_side_value(value, self.terms.side_life)
+        name = self._put_side_value(value, self.terms.page_life)
         self._pages[name] = value
         return name
+
+    @property
+    def has_confirmed_its_end(self) -> bool:
+        return self.outcome not in (None, "lost")
 
     def lose(self) -> ClaimLostError:
         if not self.has_ended:
@@ -448,6 +473,7 @@ class Claim(Opaque):
         return ClaimLostError()
 
     def _report(self, outcome: Outcome) -> None:
+        self.outcome = outcome
         if not (self.is_lost and outcome == "lost"):
             self.listener.settled(outcome)
 
@@ -480,9 +506,9 @@ class Claim(Opaque):
 
         def write() -> Outcome:
             try:
-                return outcome if self._put(value, ttl) else "lost"
+                return outcome if self._put(record, value, ttl) else "lost"
             except ValueTooLargeError:
-                return "kept" if self._put(self._stamp(replace(record, response=None)), ttl) else "lost"
+                return "kept" if self._put(record, self._stamp(replace(record, response=None)), ttl) else "lost"
 
         def confirm(has_landed: bool) -> None:
             if has_landed:
@@ -506,10 +532,11 @@ class Claim(Opaque):
     def leave_open(self) -> None:
         """End without an answer. The record's state says whether a retry may take over."""
         self.stop()
+        terms = self.terms
 
         def write() -> Outcome:
-            value = self._stamp(replace(self._paged(), lapses_at=math.inf))
-            return "kept" if self._put(value, self.terms.ttl) else "lost"
+            record = replace(self._paged(), lapses_at=math.inf)
+            return "kept" if self._put(record, self._stamp(record), max(terms.ttl, terms.open_ttl)) else "lost"
 
         self._end(write, sum(len(step.result or b"") for step in self.record.steps))
 
@@ -518,6 +545,7 @@ class Claim(Opaque):
 
         def write() -> Outcome:
             if self._undo():
+                self.after_last_write(self.record if self.taken else None)
                 return "kept" if self.taken else "released"
             return "released" if self.read(self.name) is None else "lost"
 
@@ -528,9 +556,22 @@ class Claim(Opaque):
         self.has_ended = True
         keepers[os.getpid()].leases.discard(self)
 
-    def _put(self, value: bytes, ttl: float) -> bool:
+    def _put(self, record: Record, value: bytes, ttl: float) -> bool:
         # Where the write is refused, either there is a successor, or the store has lost the claim and can relearn it.
-        return self._write(value, ttl) or self.call("insert", self.store.insert, self.name, value, ttl) in (None, value)
+        if is_written := self._write(value, ttl) or self._write_back(value, ttl):
+            self.after_last_write(record)
+        return is_written
+
+    def _write_back(self, value: bytes, ttl: float) -> bool:
+        """Teach the record and its pages to a store that has lost them. False if the name is another's."""
+        if self.call("insert", self.store.insert, self.name, value, ttl) not in (None, value):
+            return False
+        for name, page in list(self._pages.items()):
+            self.call("insert", self.store.insert, name, page, self.terms.page_life)
+        return True
+
+    def after_last_write(self, record: Record | None) -> None:
+        """For a subclass. The store now has this record, or none. If this raises, the write is repeated."""
 
     def _end(self, write: Callable[[], Outcome], size: int) -> None:
         try:

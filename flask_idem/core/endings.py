@@ -88,16 +88,28 @@ class Terms:
     allows_steps: bool = True
     #: The last write may be sent without waiting for its reply. A task's process may exit before that comes.
     defers: bool = True
+    #: How long an unfinished record lasts, where that is longer than ``ttl``. An open workflow must not expire.
+    open_ttl: float = 0.0
 
     @cached_property
     def life(self) -> float:
         """How long each write of a running claim lasts."""
-        return max(self.ttl, self.lease)
+        return max(self.ttl, self.open_ttl, self.lease)
 
     @cached_property
-    def side_life(self) -> float:
-        """The same for the values beside its record, such as pointers, which must outlive it."""
+    def page_life(self) -> float:
+        """The same for its pages, which must outlive it."""
         return self.life + max(2 * self.lease, self.life / 24)
+
+    @cached_property
+    def pointer_life(self) -> float:
+        """Its pointers must outlive it too, but only for as long as a finished record would stay."""
+        return max(self.ttl, self.lease) + self.margin
+
+    @cached_property
+    def margin(self) -> float:
+        """The least by which a page or a pointer outlives the record."""
+        return max(2 * self.lease, self.ttl / 24)
 
 
 @lru_cache(1024)  # Nearly all of a route's requests ask for the same cell.

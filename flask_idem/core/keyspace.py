@@ -22,6 +22,9 @@ class Keyspace:
         self.store = store
         self.prefix = f"{prefix}:"
         self.secret = secret
+        #: The store's two agendas: the workflows that resumers look at, and those that they have found stuck.
+        self.due = f"{self.prefix}d:"
+        self.stuck = f"{self.prefix}s:"
         #: For responses and results, if the app has encryption keys.
         self.cipher = cipher
         self.sweeper = Sweeper(store)

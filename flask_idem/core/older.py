@@ -1,8 +1,13 @@
-"""What only the records of versions 0.1.0 and 0.2.0 need. The part that knows HTTP is ``web/callers/older.py``."""
+"""What only the records of earlier versions need. The part that knows HTTP is ``web/callers/older.py``."""
 
 from __future__ import annotations
 
-from .record import Record, unpack
+from .record import Progress, Record, unpack
+
+
+def progress_of(record: Record, max_attempts: int = 1) -> Progress:
+    """Version 0.3.0 kept none, and gave every exception to the workflow's caller."""
+    return record.progress or Progress(max_attempts, is_seen=record.failure is not None)
 
 
 def is_older_copy(value: bytes, own: Record) -> bool:

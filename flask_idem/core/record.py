@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from typing import Any, Literal
 
@@ -18,9 +19,10 @@ SIDE_VALUE = b"A"
 class Step(msgspec.Struct, array_like=True, frozen=True, gc=False):
     index: int
     name: str
-    #: ``undone``: it began, and is known to have done nothing.
-    state: Literal["started", "undone", "finished"]
-    #: ``None`` in a finished step whose result could not be kept.
+    #: ``undone``: it began, and is known to have done nothing. ``failed``: it raised, and the code went on from that.
+    #: ``skipped``: it began and has not finished, and later attempts go on without it.
+    state: Literal["started", "undone", "finished", "failed", "skipped"]
+    #: A finished step's result, or a failed one's exception. ``None`` where that could not be kept.
     result: bytes | None = None
     encrypted: bool = False
     # Format 2 ends here.
@@ -29,6 +31,33 @@ class Step(msgspec.Struct, array_like=True, frozen=True, gc=False):
     arguments: bytes | None = None
     #: A hash of each name that a finished step gave to ``derive_key``.
     derived: tuple[bytes, ...] = ()
+    # Format 3 ends here.
+    #: When it first began, in Unix time.
+    began: float | None = None
+    #: It has an outcome, but no effect: it was rolled back, or it called ``release()``.
+    did_nothing: bool = False
+    #: It changed an argument in place, so no later attempt can get past it.
+    changed_arguments: bool = False
+
+    @property
+    def call(self) -> tuple[object, ...]:
+        """What two calls of one step with the same arguments have in common."""
+        return self.name, self.function, self.arguments
+
+
+class Progress(msgspec.Struct, array_like=True, gc=False):
+    """What resumers go by in a workflow's record."""
+
+    #: How many more of their attempts may fail.
+    attempts_left: int
+    #: How many they have made. The pause grows with this.
+    resumes: int = 0
+    #: The pause is over once the store says that this little of the record's life is left.
+    due_at: float = math.inf
+    #: A caller has seen the workflow fail, so no resumer carries on.
+    is_seen: bool = False
+    #: The reason for which a resumer has reported it as stuck.
+    reported: str | None = None
 
 
 class Record(Summary):
@@ -61,12 +90,20 @@ class Record(Summary):
     cookies: str | None = None
     #: A hash of the request's credentials, where a decorator may check those ahead of a scope function.
     sender: bytes | None = None
-    #: A workflow's arguments, and whether they are encrypted.
+    #: An open workflow's arguments, and whether they are encrypted.
     arguments: tuple[bytes, bool] | None = None
-    #: A resumer has said that this workflow waits for a person.
+    #: Only format 3 used this.
     is_reported: bool = False
     #: The name of the claim that this workflow belongs to.
     owner: str | None = None
+    # Format 3 ends here.
+    progress: Progress | None = None
+    #: What stopped the last attempt, in a sentence. In a record that is not unknown, it is code that does not fit.
+    obstacle: str | None = None
+
+    @property
+    def is_workflow(self) -> bool:
+        return self.progress is not None or self.arguments is not None
 
     @property
     def is_resumable(self) -> bool:

@@ -3,48 +3,40 @@
 from __future__ import annotations
 
 import logging
-import threading
 from contextlib import suppress
 from typing import Any, NoReturn
 from weakref import WeakSet
 
 import msgspec
-from msgspec import field
-from msgspec.structs import replace
 
 from ..stores.base import StoreError
 from .claim import Answer, Claim
 from .endings import GIVE_BACK, HOLD, STORE, Effect, Ending, Fate, fate_of
+from .errors import StepError
+from .halts import Halt, Misfit
 from .opaque import Opaque
-from .record import Step, encode
-from .steps import pages
+from .record import encode
+from .steps.log import StepLog
 from .steps.results import UNFIT
 
 logger = logging.getLogger("flask_idem")
 
 MAX_NOTE_BYTES = 8192
 
-_STOPPED_SHORT = "%s ended before the step %r, which an earlier attempt took. Its answer is not stored."
 _CALLED_AGAIN = "A decorator called the function again after it may have taken effect, so this attempt was stopped."
 
 #: This process's live runs that a retry would carry on.
 RESUMABLE: WeakSet[Run] = WeakSet()
 
 
-class Halt(BaseException):
-    """The attempt can't go on. No ``except Exception`` in the app may carry on past it."""
+class Body(Opaque, kw_only=True, weakref=True):
+    """The app's own function in a run or a step. A retrying decorator may call it more than once."""
 
-    def __init__(self, reason: str, detail: str | None = None) -> None:
-        self.reason = reason
-        self.detail = detail
-
-
-class Releasable(Opaque, kw_only=True, weakref=True):
-    """A run or a step, which may say that it did nothing. A retrying decorator may call its function more than once."""
-
+    #: It has said that it did nothing.
     is_released: bool = False
     _may_release: bool = True
     _was_called: bool = False
+    _has_used_nameless_key: bool = False
 
     def begin_call(self) -> None:
         if self._was_called:
@@ -55,52 +47,46 @@ class Releasable(Opaque, kw_only=True, weakref=True):
         """A ``release()`` speaks for the latest call, so it counts only if every call has had one."""
         self._may_release = self.is_released
         self.is_released = False
+        self._has_used_nameless_key = False
+
+    def use_nameless_key(self) -> None:
+        if self._has_used_nameless_key:
+            raise StepError(
+                "derive_key() was called a second time without a name, and would give the same key. For another try"
+                " at one thing, keep the key in a variable. For several things, name a key for each:"
+                " derive_key(f'pay-{id}')."
+            )
+        self._has_used_nameless_key = True
 
 
-class Run(Releasable):
+class Run(Body):
     claim: Claim
     #: The app's ``recover`` function is to say what an earlier attempt did.
     is_recovering: bool = False
     #: An operator, or ``recover``, has said that the steps which did not finish may run.
     is_cleared: bool = False
     is_kept: bool = False
+    #: No later attempt could do better than this one.
+    needs_a_person: bool = False
     has_ended: bool = False
-    halt: Halt | None = None
-
-    #: How many steps this attempt has come to, and the size of their results.
-    position: int = 0
-    result_bytes: int = 0
-    #: The index of the last step that an earlier attempt took.
-    last_recorded: int = -1
-    #: A step finished, in this attempt or in one whose result this attempt has used.
-    has_stepped: bool = False
-    #: How many of this attempt's steps began, did not finish, and must not run twice.
-    cut_off: int = 0
-    #: The call of the step before, if that raised and may be tried again.
-    failed_call: tuple[object, ...] | None = None
-    #: The step before, with its result, if it returned and said that it did nothing.
-    idle_step: Step | None = None
+    #: Why this attempt has failed, whatever its code goes on to do.
+    halt: BaseException | None = None
+    #: Why no further step begins. The code may still catch this and answer.
+    barred_by: BaseException | None = None
     #: The outermost step that is running, for a thread that it has started.
     open_step: Any = None
     #: A step's transaction is open. A write to the claim from outside it would block, or keep it from committing.
     in_transaction: bool = False
-    steps: dict[int, Step] = field(default_factory=dict)
-    #: What each of this attempt's steps first raised.
-    raised: dict[int, type] = field(default_factory=dict)
-    #: The hashes of the names that finished steps gave to ``derive_key``.
-    derived: set[bytes] = field(default_factory=set)
-    turn: threading.Lock = field(default_factory=threading.Lock)
+    #: Only a run with steps has one.
+    log: StepLog | None = None
 
     def __post_init__(self) -> None:
         claim = self.claim
         self.is_cleared = claim.taken_state == "released"
-        if claim.history:
-            self.steps = {step.index: step for step in claim.history}
-            self.last_recorded = max(self.steps)
-            # The steps are paged afresh, so that the pages live as long as this attempt's record.
-            claim.record = replace(claim.record, steps=tuple(claim.history), page=None)
         if claim.terms.resumable:
             RESUMABLE.add(self)
+        if claim.terms.resumable or claim.history:
+            self.log = StepLog(claim)
         if not claim.keyspace.store.expires_records:
             claim.keyspace.sweeper.nudge()
 
@@ -109,30 +95,71 @@ class Run(Releasable):
         """The name that derived keys come from."""
         return self.claim.record.root or self.claim.name
 
-    def call_again(self) -> None:
-        """A second call would take the first one's steps again, in new places. So it is left to the client's retry."""
-        if self.halt is not None:
-            raise self.halt
-        if self.is_kept or self.cut_off:
-            self.stop_for_good(_CALLED_AGAIN)
-        if self.position:
-            self.stop("in_progress" if self.claim.terms.resumable else "outcome_unknown", _CALLED_AGAIN)
-        super().call_again()
+    @property
+    def steps(self) -> StepLog:
+        if self.log is None:
+            self.log = StepLog(self.claim)
+        return self.log
 
-    def stop(self, reason: str, detail: str | None = None) -> NoReturn:
-        self.halt = Halt(reason, detail)
-        raise self.halt
+    @property
+    def has_taken_steps(self) -> bool:
+        return self.log is not None and self.log.position > 0
+
+    @property
+    def must_not_repeat(self) -> bool:
+        return self.is_kept or self.needs_a_person or bool(self.log and self.log.cut_off)
+
+    @property
+    def may_be_resumed(self) -> bool:
+        return self.claim.terms.resumable and not (self.must_not_repeat or self.is_recovering)
+
+    # Stopping
+
+    def stop(self, halt: Halt, cause: BaseException | None = None) -> NoReturn:
+        self.halt = halt
+        raise halt from cause
 
     def stop_for_good(self, detail: str) -> NoReturn:
-        """No later attempt could do better, so the key waits for a person."""
-        self.cut_off += 1
-        self.stop("outcome_unknown", detail)
+        self.needs_a_person = True
+        self.stop(Halt("outcome_unknown", detail))
+
+    def bar_steps(self, error: BaseException) -> None:
+        """The first error counts, unless a halt follows it."""
+        if self.barred_by is None or isinstance(error, Halt):
+            self.barred_by = error
+
+    @property
+    def stopped_by(self) -> BaseException | None:
+        """Its own halt, or that of a workflow which it has called."""
+        return self.halt or (self.barred_by if isinstance(self.barred_by, Halt) else None)
+
+    def check_may_step(self) -> None:
+        # Code that wanted another step and did not get it has not done its job, even if it swallows this error too.
+        if self.stopped_by is None:
+            self.halt = self.barred_by
+        if self.stopped_by is not None:
+            raise self.stopped_by
+
+    def call_again(self) -> None:
+        """A second call would take the first one's steps again, in new places. So it is left to the client's retry."""
+        if self.stopped_by is not None:
+            raise self.stopped_by
+        if self.must_not_repeat:
+            self.stop_for_good(_CALLED_AGAIN)
+        if self.has_taken_steps:
+            self.stop(Halt("in_progress" if self.claim.terms.resumable else "outcome_unknown", _CALLED_AGAIN))
+        self.barred_by = None
+        super().call_again()
+
+    # What the app says
 
     def run_again(self) -> None:
         """``recover`` has found that what was cut off did nothing."""
-        self.position = 0
+        if self.log is not None:
+            self.log.start_over()
         self.is_cleared = True
         self.is_released = False
+        self._has_used_nameless_key = False
 
     def keep(self) -> None:
         self.is_kept = True
@@ -157,64 +184,67 @@ class Run(Releasable):
         if not self.in_transaction:
             self.save()
 
-    def log(self, step: Step) -> None:
-        self.steps[step.index] = step
-        self.has_stepped |= step.state == "finished"
-        self.derived.update(step.derived)
-        self.claim.record = pages.with_step(self.claim.record, step)
-
-    def is_started(self, index: int) -> bool:
-        return index in self.steps and self.steps[index].state == "started"
-
     def save(self) -> None:
         """Have the store know all that is known here. Raises ``ClaimLostError`` or ``StoreError``."""
         self._set_state(holds=False)
         self.claim.save()
 
     def _set_state(self, *, holds: bool) -> None:
-        bars_rerun = holds or self.is_kept or self.cut_off or self.is_recovering
-        self.claim.record.state = "unknown" if bars_rerun else "running"
+        self.claim.record.state = "unknown" if holds or self.must_not_repeat or self.is_recovering else "running"
+
+    # Ending
+
+    def ended_short(self) -> Misfit | None:
+        """If it ended now, whether that would be before a step that an earlier attempt took."""
+        if self.log is None or self.is_recovering or self.is_cleared or (step := self.log.missed_step) is None:
+            return None
+        return Misfit(f"The code ended before the step {step.name!r}, which an earlier attempt took.")
 
     def end(self, ending: Ending, answer: Answer, error: BaseException | None = None) -> Fate | None:
         """Raises ``StoreError`` if the run's transaction did not commit."""
         if self.has_ended:
             return None
-        self.has_ended = True
         claim = self.claim
-        if claim.terms.resumable:
-            RESUMABLE.discard(self)
+        log = self.log
         if self.halt is not None:
             ending = max(ending, Ending.FAILED)
             error = self.halt
 
         # The column of the table: the strongest thing that is known of the run's effect.
         effect = Effect.UNDONE if ending >= Ending.FAILED and claim.work.undo() else Effect.UNSEEN
-        if self.is_kept or self.cut_off:
+        if self.must_not_repeat:
             effect = Effect.KEPT
-        elif self.has_stepped or claim.work.commits:
+        elif claim.work.commits or (log and log.has_worked):
             effect = Effect.WORKED
         elif self.is_released:
             effect = Effect.RELEASED
 
-        in_doubt = claim.taken_state == "running"
-        for index, kind in self.raised.items():
-            # A step's own abort() ends the run with that same exception, and hides nothing.
-            in_doubt |= self.is_started(index) and kind is not type(error)
-        stopped_short = self.last_recorded >= self.position and not (self.is_recovering or self.is_cleared)
-        if stopped_short and ending < Ending.FAILED:
-            logger.warning(_STOPPED_SHORT, str(claim.listener), self.steps[self.last_recorded].name)
+        in_doubt = claim.taken_state == "running" or (log is not None and log.has_hidden_a_failure(error))
+        misfit = self.ended_short() if log and ending < Ending.FAILED else None
+        if misfit:
+            logger.warning("%s: %s Its answer is not stored.", str(claim.listener), misfit.detail)
 
-        fate = fate_of(ending, effect, claim.terms, in_doubt, stopped_short)
+        fate = fate_of(ending, effect, claim.terms, in_doubt, misfit is not None)
+        if fate is not STORE and ending is not Ending.DECLINED:
+            answer = Answer(None, None)
+        self.end_as(fate, answer, misfit or error)
+        return fate
+
+    def end_as(self, fate: Fate, answer: Answer, error: BaseException | None) -> None:
+        claim = self.claim
+        self._let_go()
         if fate is STORE:
             claim.complete(answer)
         elif fate is GIVE_BACK:
             claim.give_back()
         else:
             self._set_state(holds=fate is HOLD)
-            claim.record.failure = None if error is None else type(error).__name__
-            claim.record.status = answer.status if ending is Ending.DECLINED else None
+            cause = error.__cause__ or error if isinstance(error, Halt) else error
+            is_obstacle = isinstance(error, Halt) and error.reason == "outcome_unknown"
+            claim.record.failure = None if cause is None else type(cause).__name__
+            claim.record.obstacle = getattr(error, "detail", None) if is_obstacle else None
+            claim.record.status = answer.status
             claim.leave_open()
-        return fate
 
     def commit_early(self) -> None:
         """A stream starts to leave before the run is over. Raises ``StoreError``."""
@@ -230,13 +260,19 @@ class Run(Releasable):
         self.abandon()
         self.claim.work.undo()
         with suppress(StoreError):
-            if self.position:
+            if self.has_taken_steps:
                 self.claim.leave_open()
             else:
                 self.claim.give_back()
 
     def abandon(self) -> None:
         """Write no more, as if the worker had been killed."""
-        self.has_ended = True
-        RESUMABLE.discard(self)
+        self._let_go()
         self.claim.stop()
+
+    def _let_go(self) -> None:
+        self.has_ended = True
+        self.barred_by = None  # An exception's traceback leads back to this run, and would keep its request in memory.
+        if self.log is not None:
+            self.log.last_failure = None
+            RESUMABLE.discard(self)

@@ -12,16 +12,19 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from ..core.keyspace import Keyspace, derive_key
+from ..core.older import progress_of
 from ..core.pointers import unpack_pointer
-from ..core.record import Record, Step, data_of, pack, unpack
+from ..core.record import Progress, Record, Step, data_of, pack, unpack
 from ..core.steps import pages
+from ..core.workflows import AT_ONCE, StuckReason, why_stuck
 from ..errors import KeyStateError
-from ..stores.base import Entry, ValueTooLargeError
+from ..stores.base import Entry, ValueTooLargeError, can_list
 from ..stores.summary import TOKEN_BYTES
 
 CHANGED = "It has changed meanwhile, and was left as it is. Look at it again."
 
-_LONGEST_LIFE = 10 * 366 * 24 * 3600
+# The seconds by which a page or a pointer outlives its record.
+_MARGIN = 60
 # Stands for a record that can't be read. It has no steps and no arguments.
 _UNREADABLE = Record("", "", "", b"", (), 0)
 
@@ -32,7 +35,8 @@ class StepRecord:
 
     #: Its ``name=``, or else its function's name.
     name: str
-    #: ``finished``, ``running``, or ``cut_off`` where it began and did not finish.
+    #: ``finished``, ``running``, or ``cut_off`` where it began and did not finish. ``failed`` or ``skipped`` where the
+    #: run has gone on without its result.
     state: str
     #: What ``current_claim.derive_key()``, with no name, gives this call of the step.
     derived_key: str
@@ -72,12 +76,18 @@ class KeyRecord:
     response_bytes: int | None = None
     #: Whether that response is encrypted.
     encrypted: bool = False
-    #: Seconds until the key is forgotten.
+    #: Seconds until the key is forgotten. ``None`` for an open workflow, which does not expire.
     expires_in: int | None = None
-    #: A workflow's arguments, by name.
+    #: An open workflow's arguments, by name.
     arguments: dict[str, Any] | None = None
-    #: It is a workflow that no resumer will try again until a person has settled or released it.
+    #: A finished workflow's result.
+    result: Any = None
+    #: It is a workflow that waits for a person, or its saved steps do not fit the code.
     is_stuck: bool = False
+    #: Why it is stuck, in a sentence.
+    stuck_reason: str | None = None
+    #: It is a workflow whose caller has seen it fail, and may have told a customer so. No job should start it again.
+    failure_was_seen: bool = False
     _root: str = field(default="", repr=False)
 
     def derive_key(self, name: str | None = None) -> str:
@@ -119,29 +129,76 @@ class Stored(NamedTuple):
 
     def read_steps(self) -> list[Step]:
         """In order. The record itself has only the latest, and even the last one may have moved to a page."""
-        return pages.history(self.record, self.read_beside) or []
+        history = pages.history(self.record, self.read_beside) or []
+        return [step for step in history if step.index >= 0 and step.state != "undone"]
 
-    def read_owner(self) -> Stored | None:
-        """The claim that this workflow belongs to."""
-        return Stored.read(self.keyspace, self.record.owner) if self.record.owner else None
+    @property
+    def progress(self) -> Progress:
+        return progress_of(self.record)
 
-    def read_beside(self, name: str, *, prolong: float = 0) -> bytes | None:
-        """A page or a pointer. With ``prolong`` it then lives that many seconds more."""
+    @property
+    def is_open_workflow(self) -> bool:
+        return self.record.is_workflow and self.record.state != "done"
+
+    @property
+    def why_stuck(self) -> StuckReason | None:
+        if self.state != "unknown":
+            return None
+        if self.record.is_workflow:
+            return why_stuck(self.record)
+        return "misfit" if self.record.state == "running" and self.record.obstacle else None
+
+    def read_beside(self, name: str, *, life: float | None = None) -> bytes | None:
+        """A page or a pointer. With ``life`` it then lives that many seconds."""
         store = self.keyspace.store
         entry = store.read(name)
-        if entry and prolong > entry.time_left:
-            store.replace(name, entry.value[:TOKEN_BYTES], entry.value, prolong)
+        if entry and life is not None:
+            store.replace(name, entry.value[:TOKEN_BYTES], entry.value, life)
         return entry and data_of(entry.value)
 
+    def outlive(self, life: float) -> None:
+        """Have its pages outlive a record that has this many seconds left, and no more."""
+        pages.history(self.record, partial(self.read_beside, life=life + _MARGIN))
+
+    def schedule(self, delay: float = AT_ONCE) -> None:
+        """Have a resumer look at this workflow."""
+        if can_list(self.keyspace.store):
+            self.keyspace.store.schedule(self.keyspace.due, self.name, delay)
+
+    def unlist(self) -> None:
+        """The workflow is done, and its own attempt has not said so."""
+        if can_list(store := self.keyspace.store):
+            store.unschedule(self.keyspace.stuck, self.name)
+            store.unschedule(self.keyspace.due, self.name)
+
+    def change_progress(self, **changes: Any) -> None:
+        """Raises ``KeyStateError`` if the record has changed."""
+        record = replace(self.record, progress=replace(self.progress, **changes))
+        if self.record.progress is None:  # Version 0.3.0 wrote it, and gave it an ordinary ttl.
+            self.overwrite(replace(record, pointer=None))
+        else:
+            self._write(record, self.entry.time_left)
+
     def overwrite(self, record: Record, usual_ttl: float = 0) -> None:
+        """The ``ttl`` starts again, or a key that is settled late would soon be forgotten, and its retry would run."""
+        store = self.keyspace.store
+        life = min(record.ttl or usual_ttl, store.longest_ttl)
+        if not record.is_workflow:
+            life = max(life, min(self.entry.time_left, store.longest_ttl))
+        elif record.state != "done":
+            life = store.longest_ttl
+        is_shorter = life < self.entry.time_left
+        if not is_shorter:
+            self.outlive(life)
+        if record.pointer:
+            self.read_beside(record.pointer, life=life + _MARGIN)
+        self._write(record, life)
+        if is_shorter:
+            self.outlive(life)
+
+    def _write(self, record: Record, life: float) -> None:
         """Only if it is still as it was read. It gets a new token, so that a stalled owner can't write over it."""
         store = self.keyspace.store
-        # The ttl starts again, or a key that is settled late would soon be forgotten, and its retry would run.
-        life = min(max(self.entry.time_left, record.ttl or usual_ttl), _LONGEST_LIFE)
-        prolong = partial(self.read_beside, prolong=life + 1)
-        pages.history(record, prolong)
-        if record.pointer:
-            prolong(record.pointer)
         value = pack(os.urandom(TOKEN_BYTES), replace(record, lapses_at=math.inf))
         try:
             is_written = store.replace(self.name, self.entry.value[:TOKEN_BYTES], value, life)
@@ -154,3 +211,12 @@ class Stored(NamedTuple):
         store = self.keyspace.store
         if not store.delete(self.name, self.entry.value[:TOKEN_BYTES]) and store.read(self.name):
             raise KeyStateError(CHANGED)
+
+
+def name_under_step(keyspace: Keyspace, step_key: str) -> str:
+    """The name needs only the step's derived key, so anyone who has the claim's record can find the workflow."""
+    return keyspace.name("workflow", step_key)
+
+
+def arguments_of(keyspace: Keyspace, name: str, record: Record) -> bytes | None:
+    return record.arguments and keyspace.unseal(*record.arguments, "arguments", name)

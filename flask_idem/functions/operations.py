@@ -17,15 +17,17 @@ from ..core.keyspace import Keyspace, derive_key
 from ..core.record import Record, Step
 from ..core.steps import pages
 from ..core.steps.results import UNFIT, Codec
+from ..core.workflows import FIRST_PAUSE
 from ..errors import KeyStateError
 from ..options import Policy
-from ..stores.base import Store
+from ..stores.base import can_list
 from ..web.responses import serialise
 from ..web.runtime import Runtime
-from .keys import CHANGED, KeyRecord, StepRecord, Stored
-from .once import METHOD, functions_of
+from .calls import METHOD
+from .keys import CHANGED, KeyRecord, StepRecord, Stored, arguments_of, name_under_step
+from .once import functions_of
 from .steps import spec_of
-from .workflows import Workflow, name_under_step, stored_arguments
+from .workflows import Workflow
 
 STATES = ("running", "unknown", "released", "done", "unreadable")
 MISSING = "No live key has this id. It has expired, or was given back."
@@ -83,6 +85,7 @@ class Operations:
         expires_in = math.ceil(found.entry.time_left) if math.isfinite(found.entry.time_left) else None
         if found.state == "unreadable":
             return KeyRecord(found.name, expires_in=expires_in)
+        steps = tuple(_describe_step(found, step) for step in found.read_steps())
         return KeyRecord(
             id=found.name,
             key=record.key,
@@ -94,22 +97,30 @@ class Operations:
             created=datetime.fromtimestamp(record.created, timezone.utc),
             failure=record.failure,
             notes=record.notes or {},
-            steps=tuple(_describe_step(found, step) for step in found.read_steps()),
+            steps=steps,
             response_bytes=None if record.response is None else len(record.response),
             encrypted=record.encrypted,
-            expires_in=expires_in,
+            expires_in=None if record.progress and found.is_open_workflow else expires_in,
             arguments=self._arguments(found),
-            is_stuck=record.arguments is not None and record.state == found.state == "unknown",
+            result=self._workflows_result(found),
+            is_stuck=found.why_stuck is not None,
+            stuck_reason=_stuck_reason(found, steps),
+            failure_was_seen=found.is_open_workflow and found.progress.is_seen,
             _root=found.root,
         )
 
     def _arguments(self, found: Stored) -> dict[str, Any] | None:
-        if (data := stored_arguments(found)) is None:
+        if (data := arguments_of(found.keyspace, found.name, found.record)) is None:
             return None
         with suppress(*UNFIT):
             if isinstance(workflow := self.functions.get(found.record.path), Workflow):
-                return workflow.unpack_arguments(data)
+                return workflow.parameters.unpack(data)
         return {name: _decoded(_UNTYPED, each) for name, each in _UNTYPED.decode(data).items()}
+
+    def _workflows_result(self, found: Stored) -> Any:
+        record = found.record
+        data = found.keyspace.unseal(record.response, record.encrypted, found.name, record.fingerprint)
+        return _decoded(self._codec_of(record), data) if record.is_workflow and data else None
 
     def settle(self, key: str | KeyRecord, response: Any, step: str | None = None) -> None:
         found = self._read_to_change(key)
@@ -131,8 +142,13 @@ class Operations:
             steps=tuple(replace(step, result=None) for step in record.steps),
             response=found.keyspace.seal(data, found.name, record.fingerprint),
             encrypted=found.keyspace.cipher is not None,
+            arguments=None,
+            progress=found.progress if record.is_workflow else None,
+            obstacle=None,
         )
         found.overwrite(done, self._ttl)
+        if record.is_workflow:
+            found.unlist()
 
     def _settle_step(self, found: Stored, name: str, result: object) -> None:
         """The key is then released, unless another step was cut off too."""
@@ -143,11 +159,24 @@ class Operations:
         data, _ = _codec_of(found, step).round_trip(result, sys.maxsize)
         finished = found.keyspace.finish_step(step, data, found.root)
         record = pages.with_step(found.record, finished)
-        found.overwrite(record if len(cut_off) > 1 else replace(record, state="released"), self._ttl)
+        if len(cut_off) > 1:
+            found.overwrite(record, self._ttl)
+        else:
+            self._let_run(found, record)
+
+    def _let_run(self, found: Stored, record: Record) -> None:
+        progress = record.progress and replace(record.progress, is_seen=False, reported=None)
+        if record.is_workflow:  # First, so that no released workflow is without an appointment.
+            found.schedule(FIRST_PAUSE)
+        found.overwrite(replace(record, state="released", progress=progress, obstacle=None), self._ttl)
+        if record.is_workflow:
+            found.schedule()
 
     def _result(self, record: Record, result: object) -> bytes:
-        codec = self.functions[record.path].codec if record.path in self.functions else _UNTYPED
-        return codec.round_trip(result, sys.maxsize)[0]
+        return self._codec_of(record).round_trip(result, sys.maxsize)[0]
+
+    def _codec_of(self, record: Record) -> Codec:
+        return self.functions[record.path].codec if record.path in self.functions else _UNTYPED
 
     def _response(self, result: Any) -> tuple[int, bytes]:
         with self._app.test_request_context(), closing(self._app.make_response(result)) as response:
@@ -163,7 +192,7 @@ class Operations:
         if found.state == "done" and not isinstance(key, KeyRecord):  # A retry may have finished it just now.
             raise KeyStateError(f"It is done. To have it run a second time, release the record of {found.name}.")
         if record.state != "done" and (record.steps or record.page or record.notes or record.arguments):
-            found.overwrite(replace(record, state="released"), self._ttl)
+            self._let_run(found, record)
         else:
             found.delete()
 
@@ -195,9 +224,9 @@ class Operations:
 def _state_of(found: Stored) -> str:
     """A resumable request whose workflow has been finished for it needs nobody. It only waits for its retry."""
     record = found.record
-    if record.resumable and record.state == "running" and found.state == "unknown":
-        steps = record.steps or found.read_steps()
-        workflow = _workflow_behind(found, max(steps, key=lambda step: step.index)) if steps else None
+    if record.resumable and not record.is_workflow and record.state == "running" and found.state == "unknown":
+        steps = found.read_steps()
+        workflow = _workflow_behind(found, steps[-1]) if steps else None
         if workflow and workflow.state == "done":
             return "released"
     return found.state
@@ -207,13 +236,27 @@ def _workflow_behind(found: Stored, step: Step) -> Stored | None:
     return Stored.read(found.keyspace, name_under_step(found.keyspace, derive_key(found.root, (step.index,))))
 
 
+def _stuck_reason(found: Stored, steps: tuple[StepRecord, ...]) -> str | None:
+    record = found.record
+    match found.why_stuck:
+        case None:
+            return None
+        case "failed":
+            return f"Its caller saw it fail with {record.failure or 'an exception'}, so no resumer carries it on."
+        case "max_attempts":
+            return f"The resumers have run out of attempts. The last ended with {record.failure or 'a kill'}."
+    cut_off = [f"The step {step.name!r}" for step in steps if step.state == "cut_off"] or ["The work after keep()"]
+    return record.obstacle or f"{cut_off[-1]} was cut off, and may have taken effect."
+
+
 def _describe_step(found: Stored, step: Step) -> StepRecord:
+    is_finished = step.state == "finished"
     unfinished = "running" if found.state == "running" else "cut_off"
-    data = found.keyspace.unseal(step.result, step.encrypted, found.root, step.index)
-    workflow = None if step.state == "finished" else _workflow_behind(found, step)
+    data = found.keyspace.unseal(step.result, step.encrypted, found.root, step.index) if is_finished else None
+    workflow = None if is_finished else _workflow_behind(found, step)
     return StepRecord(
         name=step.name,
-        state="finished" if step.state == "finished" else unfinished,
+        state=unfinished if step.state == "started" else step.state,
         derived_key=derive_key(found.root, (step.index,)),
         result=data and _decoded(_codec_of(found, step), data),
         workflow=workflow.name if workflow else None,
@@ -229,10 +272,6 @@ def _decoded(codec: Codec, data: bytes) -> Any:
     with suppress(*UNFIT):  # Its class may have changed since.
         return codec.decode(data)
     return None
-
-
-def can_list(store: Store) -> bool:
-    return type(store).scan is not Store.scan
 
 
 def _version(key: KeyRecord) -> tuple[object, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .base import Entry, Finding, Store, StoreError, StoreFullError, ValueTooLargeError, Write
+from .base import Appointment, Entry, Finding, Store, StoreError, StoreFullError, ValueTooLargeError, Write
 
 if TYPE_CHECKING:
     from .memcached import MemcachedStore
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .sqlite import SQLiteStore
 
 __all__ = [
+    "Appointment",
     "Entry",
     "Finding",
     "MemcachedStore",

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from .summary import is_unfinished
+from .summary import TOKEN_BYTES, is_unfinished
+
+_YEAR = 366 * 24 * 3600.0
+#: An appointment is a value that expires this long after it is due. So the store's own clock says when that is, and
+#: an index on expiry has the appointments in order, behind all other values.
+HORIZON = 15 * _YEAR
 
 #: Hears whether a write that nobody waited for is known to have landed.
 Then = Callable[[bool], None]
@@ -48,6 +54,16 @@ class Write(NamedTuple):
     ttl: float
 
 
+class Appointment(NamedTuple):
+    """A record's name in an agenda, as it was read."""
+
+    name: str
+    #: Changes each time that the name is scheduled.
+    token: bytes
+    #: Seconds until it is due. Negative once it is.
+    delay: float
+
+
 class Finding(NamedTuple):
     """A setting that would break a promise, and how to change it."""
 
@@ -69,6 +85,8 @@ class Store(ABC):
     expires_records = True
     #: True if :meth:`replace_soon` can send a write without waiting for its reply.
     defers = False
+    #: How long an open workflow is kept after each write, in seconds.
+    longest_ttl = 10 * _YEAR
 
     @abstractmethod
     def insert(self, name: str, value: bytes, ttl: float) -> bytes | None:
@@ -123,6 +141,33 @@ class Store(ABC):
             if is_unfinished(entry.value):
                 yield name, entry
 
+    def schedule(self, agenda: str, name: str, delay: float) -> bytes:
+        """Make the name due after ``delay`` seconds, in the place of any earlier appointment. Returns the new token.
+
+        An agenda is a prefix. This and the next two methods work on any store that has :meth:`scan`. Override them
+        where a scan costs more than what it finds.
+        """
+        place = _place_in(agenda, name)
+        value = os.urandom(TOKEN_BYTES) + b"A" + name.encode()
+        while (earlier := self.insert(place, value, HORIZON + delay)) not in (None, value):
+            assert earlier is not None
+            if self.replace(place, earlier[:TOKEN_BYTES], value, HORIZON + delay):
+                break
+        return value[:TOKEN_BYTES]
+
+    def unschedule(self, agenda: str, name: str, token: bytes | None = None) -> None:
+        """Remove the name's appointment. With a token, only if it has that one."""
+        place = _place_in(agenda, name)
+        if token is None and (entry := self.read(place)):
+            token = entry.value[:TOKEN_BYTES]
+        if token is not None:
+            self.delete(place, token)
+
+    def appointments(self, agenda: str, within: float, limit: int | None = None) -> list[Appointment]:
+        """Those that are due within this many seconds, the longest due first."""
+        found = sorted(appointments_in(agenda, self.scan(agenda)), key=lambda each: each.delay)
+        return [each for each in found if each.delay <= within][:limit]
+
     def purge(self, limit: int) -> int:
         """Remove up to ``limit`` expired values and say how many. Optional."""
         return 0
@@ -151,6 +196,23 @@ class Store(ABC):
 
         :meta private:
         """
+
+
+def can_list(store: Store) -> bool:
+    return type(store).scan is not Store.scan
+
+
+def _place_in(agenda: str, name: str) -> str:
+    """As long as a record's name, which ends with 64 digits."""
+    return agenda + name[-62:]
+
+
+def appointments_in(agenda: str, entries: Iterable[tuple[str, Entry]]) -> Iterator[Appointment]:
+    """Passes over other values, such as those of an app whose prefix begins like the agenda."""
+    for place, (value, time_left) in entries:
+        name = value[TOKEN_BYTES + 1 :].decode(errors="replace")
+        if place == _place_in(agenda, name):
+            yield Appointment(name, value[:TOKEN_BYTES], time_left - HORIZON)
 
 
 class Work:

@@ -4,6 +4,7 @@ import itertools
 import math
 import socket
 import ssl
+import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -50,6 +51,8 @@ class MemcachedStore(Store):
     ) -> None:
         specs = servers.split(",") if isinstance(servers, str) else servers
         addresses = sorted({_address(spec.strip()) for spec in specs or [""]}, key=str)
+        # A value that outlasts memcached's timestamps never expires, and so could not say when its lease is over.
+        self.longest_ttl = min(Store.longest_ttl, (_MAX_TIMESTAMP - time.time()) / 2)
         context = ssl.create_default_context() if tls is True else tls or None
         self._pools = [Pool(partial(_Line, address, timeout, context, {}), _is_gone) for address in addresses]
 

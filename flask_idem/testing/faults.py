@@ -13,12 +13,14 @@ from unittest.mock import patch
 from flask import Flask, has_request_context, request_finished
 
 from .. import signals
+from ..core.halts import WorkerDied
 from ..core.record import Step
 from ..core.run import Run
 from ..core.steps import taking
 from ..current import RUN, current_run, get_request
 from ..errors import IdempotencyError
-from ..functions.once import METHOD, Call, functions_of
+from ..functions.calls import METHOD, Call
+from ..functions.once import functions_of
 from ..options import Policy
 from ..web.request.keys import wait_for
 from ..web.runtime import runtime_of
@@ -27,10 +29,10 @@ T = TypeVar("T")
 
 _SHORT_HOLD = 0.5
 _LONG_HOLD = 5.0
-
-
-class _WorkerDied(BaseException):
-    pass
+_STORE_CALLS = (
+    *("insert", "insert_pair", "insert_and_read", "read", "read_pair", "replace", "replace_soon", "delete"),
+    *("schedule", "unschedule", "appointments"),
+)
 
 
 def race(app: Flask, send: Callable[[], T], times: int = 8) -> list[T]:
@@ -103,7 +105,7 @@ def crash(
     try:
         with _dying_at_step(when, getattr(step, "step_name", step)) if step else _dying_at_view(app, when):
             yield
-    except _WorkerDied:
+    except WorkerDied:
         return
     raise AssertionError(f"Nothing crashed: nothing in the block won a key and got as far as {step or 'that'}.")
 
@@ -112,7 +114,7 @@ def _die(run: Run | None) -> NoReturn:
     if run is not None:  # What only the worker knew dies with it.
         run.is_released = False
         run.is_kept = run.is_kept and not run.claim.work.undo()
-    raise _WorkerDied
+    raise WorkerDied
 
 
 @contextmanager
@@ -138,9 +140,9 @@ def _dying_at_view(app: Flask, when: str) -> Iterator[None]:
 @contextmanager
 def _dying_at_step(when: str, name: object) -> Iterator[None]:
     def dying(checkpoint: Callable[..., None]) -> Callable[..., None]:
-        def write(run: Run, step: Step, *args: Any) -> None:
+        def write(run: Run, step: Step, *args: Any, **options: Any) -> None:
             if step.name != name or when == "after":
-                checkpoint(run, step, *args)
+                checkpoint(run, step, *args, **options)
             if step.name == name:
                 _die(run)
 
@@ -163,6 +165,5 @@ def store_down(app: Flask) -> Iterator[None]:
 
     runtime = runtime_of(app)
     runtime.resolve()
-    calls = ("insert", "insert_pair", "insert_and_read", "read", "read_pair", "replace", "replace_soon", "delete")
-    with patch.multiple(runtime.keyspace.store, create=True, **dict.fromkeys(calls, refuse)):  # type: ignore[call-overload]
+    with patch.multiple(runtime.keyspace.store, create=True, **dict.fromkeys(_STORE_CALLS, refuse)):  # type: ignore[call-overload]
         yield

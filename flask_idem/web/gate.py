@@ -33,8 +33,8 @@ from ..core.outages import summarise
 from ..core.pointers import Pointer
 from ..core.record import Record
 from ..core.run import Run
-from ..current import RUN, RUN_AGAIN, refusal_in
-from ..errors import ConfigurationError, IdempotencyError, is_browser
+from ..current import RUN, RUN_AGAIN
+from ..errors import ConfigurationError, IdempotencyError, is_browser, refusal_in
 from ..options import KeySource
 from ..plans import UNSET_STORE, Naming, Plan
 from ..stores.base import Work

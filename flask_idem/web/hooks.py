@@ -19,11 +19,12 @@ from flask import Flask, Response, has_request_context
 from flask.sessions import SecureCookieSession
 
 from ..admission import Reporter
-from ..current import GATE, RUN, get_request, refusal_in, work_of_request
-from ..errors import ConfigurationError, IdempotencyError
+from ..core.halts import halt_in
+from ..current import GATE, HANDLES_HALTS, RUN, get_request, work_of_request
+from ..errors import ConfigurationError, IdempotencyError, refusal_in
 from ..stores.work import NO_WORK, watch_work
-from . import wsgi
-from .attempt import Answered
+from . import answers, wsgi
+from .attempt import Answered, Attempt
 from .cors import expose_headers
 from .declaring.guards import NOT_THROUGH_WSGI
 from .gate import Gate
@@ -92,11 +93,12 @@ def _full_dispatch(runtime: Runtime, with_hooks: Callable[..., Any], *args: Any)
     """Make the gate before the app's hooks, which may read the body, change the session or write to a database."""
     request = get_request()
     vars(request).setdefault(RUN)
+    vars(request)[HANDLES_HALTS] = True
     if not runtime.serving:
         runtime.start_serving()
     place: tuple[Any, str] = request.endpoint, request.method
     if (route := runtime.gated.get(place)) is None:
-        return with_hooks(*args)
+        return _refusing_halts(runtime.app, with_hooks, args)
     environ = request.environ
     if (slot := environ.get(_SLOT)) != []:
         raise ConfigurationError(NOT_THROUGH_WSGI)
@@ -120,11 +122,22 @@ def _full_dispatch(runtime: Runtime, with_hooks: Callable[..., Any], *args: Any)
         may_be_user = session.entries or runtime.logins.has_extension or "REMOTE_USER" in environ
         gate.reads = watch_request(request, gate.read_before.add, live if may_be_user else None)
     try:
-        return with_hooks(*args)
+        return _refusing_halts(app, with_hooks, args)
     finally:
         gate.is_before_claim = False
         if gate.reads is not None:
             hand_back(request, gate.reads, environ, is_streaming=bool(gate.attempt and gate.attempt.recording))
+
+
+def _refusing_halts(app: Flask, with_hooks: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """For a workflow that is pending in a hook, or in a view with no gate."""
+    try:
+        return with_hooks(*args)
+    except BaseException as error:
+        if (refusal := refusal_in(error)) is None:
+            raise
+    finalize: Callable[..., Response] = app.finalize_request
+    return finalize(*args, answers.render(app, get_request(), refusal))
 
 
 def _dispatch(runtime: Runtime, run_view: Callable[..., Any], is_flasks_own: bool, *args: Any) -> Any:
@@ -154,8 +167,12 @@ def _dispatch(runtime: Runtime, run_view: Callable[..., Any], is_flasks_own: boo
                 raise
             refusal = error
     except BaseException as error:
-        if not (isinstance(error, Answered) or refusal_in(error)):
-            raise
+        if not isinstance(error, Answered):
+            if (halt := halt_in(error)) is None:
+                raise
+            refusal = refusal_in(halt)
+            if gate.attempt is not None:
+                gate.attempt.run.halt = gate.attempt.run.halt or halt
     finally:
         gate.is_before_claim = False
         if gate.work.is_watched:
@@ -165,10 +182,8 @@ def _dispatch(runtime: Runtime, run_view: Callable[..., Any], is_flasks_own: boo
             gate.attempt.has_changed_caller = later is None or later[0] != gate.attempt.proof.name
 
     attempt = gate.attempt
-    if attempt is not None and (halt := attempt.run.halt):
-        gate.reporter.warn(f"was stopped: {halt.detail or halt.reason}")
-        attempt.error = None
-        refusal = refusal_in(halt)
+    if attempt is not None and attempt.run.halt is not None:
+        refusal = _refusal_after_halt(attempt, attempt.run.halt)
     if refusal is not None:
         gate.refuse(refusal)
         del refusal  # Its traceback holds this frame.
@@ -184,9 +199,22 @@ def _dispatch(runtime: Runtime, run_view: Callable[..., Any], is_flasks_own: boo
     return result
 
 
+def _refusal_after_halt(attempt: Attempt, halt: BaseException) -> IdempotencyError:
+    """The view may have swallowed the halt. One that is no refusal is raised."""
+    refusal = halt if isinstance(halt, IdempotencyError) else refusal_in(halt)
+    if refusal is None:
+        attempt.fail(halt)
+        raise halt
+    attempt.error = None
+    attempt.reporter.stopped(halt)
+    return refusal
+
+
 def _process(after_hooks: Callable[..., Response], *args: Any) -> Response:
     """If a hook raises, Flask calls this again with its own 500."""
-    gate: Gate | None = vars(get_request()).get(GATE)
+    state = vars(get_request())
+    state.pop(HANDLES_HALTS, None)
+    gate: Gate | None = state.get(GATE)
     if gate is None:
         return after_hooks(*args)
     attempt = gate.attempt

@@ -9,7 +9,8 @@ from msgspec import field
 
 from ..core.opaque import Opaque
 from ..core.run import Run
-from ..current import current_request, refusal_in, running
+from ..current import current_request, running
+from ..errors import refusal_in
 from .proofs import Reads, ignore
 
 
@@ -67,7 +68,7 @@ class Recording(Opaque):
                 next(self, None)
         finally:
             may_have_more_steps = (
-                not self.is_file and self.run and (self.run.claim.terms.resumable or self.run.position)
+                not self.is_file and self.run and (self.run.claim.terms.resumable or self.run.has_taken_steps)
             )
             close = self.close_chunks
             self.close_chunks = None

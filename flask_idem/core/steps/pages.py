@@ -50,4 +50,4 @@ def history(record: Record, read_page: Callable[[str], bytes | None]) -> list[St
             return None
         for step in earlier:
             steps.setdefault(step.index, step)
-    return [steps[index] for index in sorted(steps) if steps[index].state != "undone"]
+    return [steps[index] for index in sorted(steps)]

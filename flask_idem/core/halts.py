@@ -1,0 +1,42 @@
+"""What stops an attempt. None is an ``Exception``, so no ``except Exception`` in the app carries on past one."""
+
+from __future__ import annotations
+
+
+class Halt(BaseException):
+    """The attempt can't go on. Its caller gets a refusal with this reason."""
+
+    def __init__(self, reason: str, detail: str | None = None) -> None:
+        self.reason = reason
+        self.detail = detail
+
+
+class Misfit(Halt):
+    """The code does not fit the saved steps. Nothing is harmed, and other code may fit them again."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__("outcome_unknown", detail)
+
+
+class Postponed(Halt):
+    """A step has raised within its ``retry_for``, which has ``time_left`` seconds to go."""
+
+    def __init__(self, step: str, time_left: float) -> None:
+        super().__init__("in_progress", f"The step {step!r} failed, and is to be tried again.")
+        self.time_left = time_left
+
+
+class WorkerDied(BaseException):
+    """The test kit's stand-in for a kill."""
+
+
+#: The process is ending, so no caller is left to act on these.
+KILLS = (SystemExit, WorkerDied)
+
+
+def halt_in(error: BaseException | None) -> Halt | None:
+    """The halt that this is or holds. A task group passes one on in a group of exceptions."""
+    if isinstance(error, Halt):
+        return error
+    members = () if isinstance(error, Exception) else getattr(error, "exceptions", ())
+    return next(filter(None, map(halt_in, members)), None)

@@ -1,0 +1,67 @@
+"""A step that an earlier attempt took: whether this call is the same one, and the outcome that it gets."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from ..halts import Misfit
+from ..outages import summarise
+from ..record import Step
+from .call import StepCall
+from .failures import unpack_failure
+from .log import Failure
+from .results import UNFIT
+from .spec import hash_in
+
+logger = logging.getLogger("flask_idem")
+
+
+def check_same_call(step: StepCall, known: Step) -> None:
+    """Otherwise this call would get another's outcome, or its key at the other service."""
+    run = step.run
+    this = step.started
+    if known.name != this.name:
+        run.stop(Misfit(f"An earlier attempt took the step {known.name!r} where this one takes {this.name!r}."))
+    if run.is_cleared and known.state == "started":
+        return
+    if known.function and this.function and known.function != this.function:
+        run.stop(Misfit(f"An earlier attempt took the step {this.name!r} with another function of that name."))
+    if known.arguments and this.arguments and not _has_same_arguments(step, known):
+        run.stop(Misfit(f"An earlier attempt took the step {this.name!r} with other arguments."))
+
+
+def _has_same_arguments(step: StepCall, known: Step) -> bool:
+    if known.arguments == step.started.arguments:
+        return True
+    is_format_3 = known.began is None
+    return is_format_3 and known.arguments == hash_in(step.run.root, step.spec.spell(step.call, older=True))
+
+
+def recall(step: StepCall, known: Step, call: tuple[object, ...]) -> Any:
+    """Return the saved result, or raise the saved failure."""
+    run = step.run
+    log = run.steps
+    log.use(known)
+    if known.state == "skipped":
+        logger.warning("%s goes on without the step %r, which was cut off.", str(run.claim.listener), known.name)
+        return None
+    if known.changed_arguments:
+        run.stop_for_good(f"The step {known.name!r} changed its argument in place, which this attempt would not see.")
+    if known.result is None:
+        run.stop_for_good(f"The step {known.name!r} has run, but its result was not kept.")
+    data = run.claim.keyspace.unseal(known.result, known.encrypted, run.root, known.index)
+    if data is None:
+        run.stop(Misfit(f"The step {known.name!r} has run, but no encryption key opens its result."))
+    try:
+        if known.state == "finished":
+            log.result_bytes += len(data)
+            return step.spec.codec.decode(data)
+        error = unpack_failure(data)
+    except UNFIT as unfit:
+        run.stop(Misfit(f"The step {known.name!r} has run, but its result no longer loads: {summarise(unfit)}."))
+    # If the code now tries the step again at once, it goes where it went before: to the next place, or to this one.
+    following = log[known.index + 1] if step.spec.has_place else None
+    has_moved_on = following is not None and following.call == known.call
+    log.note_failure(Failure(error, known.index, None if has_moved_on else call, may_pass=False))
+    raise error

@@ -1,0 +1,47 @@
+"""A step, as it was declared."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from ..digests import digest
+from .results import Codec
+
+#: Providers forget their idempotency keys after 24 hours.
+REPEAT_SECONDS = 23 * 3600.0
+
+HASH_BYTES = 12
+
+
+class Speller(Protocol):
+    def __call__(self, call: partial[Any], *, older: bool = False) -> bytes:
+        """A call's arguments in one spelling, or in that of version 0.3.0. Empty where they are not compared."""
+
+
+class Spec(NamedTuple):
+    name: str
+    codec: Codec
+    #: What tells it from other steps of its name: its function's qualified name, or a keyed call's key. May be empty.
+    function: str | bytes
+    spell: Speller
+    #: For how many seconds after it first began it may run again. ``None`` unless it is repeatable.
+    repeat_for: float | None = None
+    #: For how many seconds after it first began its exceptions only postpone the run.
+    retry_for: float = 0.0
+    transaction: bool = False
+    #: If it is cut off, it gives ``None``.
+    skips: bool = False
+    #: It is the call of a workflow or of a function that runs once, which has a claim and steps of its own.
+    has_own_claim: bool = False
+    #: False for such a call that has a key. The run knows it by that key, wherever it comes in the order.
+    has_place: bool = True
+
+    @property
+    def may_run_again(self) -> bool:
+        return self.transaction or self.repeat_for is not None
+
+
+def hash_in(root: str, text: str | bytes) -> bytes:
+    """What a checkpoint keeps of a function's name, or of its arguments."""
+    return digest(root, text)[:HASH_BYTES] if text else b""

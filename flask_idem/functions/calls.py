@@ -1,0 +1,288 @@
+"""One call of a function that runs once: run it, give the first result, or refuse."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import Any
+
+from flask import current_app
+
+from ..admission import Reporter, refuse, refuse_for, win
+from ..core.claim import WINS, Answer, Claim
+from ..core.digests import digest
+from ..core.endings import Ending, Terms
+from ..core.errors import ResultError
+from ..core.flows import Flow, then_commit
+from ..core.halts import KILLS, halt_in
+from ..core.keeper import current_keeper
+from ..core.keyspace import Keyspace
+from ..core.opaque import Opaque
+from ..core.outages import summarise
+from ..core.pointers import Pointer
+from ..core.record import Record
+from ..core.run import Run
+from ..core.steps.arguments import Identity
+from ..core.steps.call import StepCall, step_around
+from ..core.steps.results import UNFIT
+from ..core.steps.spec import Spec
+from ..core.steps.taking import take_step
+from ..current import RUN_AGAIN, current_request, running
+from ..errors import ConfigurationError, IdempotencyError, WorkflowHalt, refusal_in
+from ..plans import Naming, Plan
+from ..stores.base import StoreError, Work
+from .function import Function
+
+#: In the place of a request's method.
+METHOD = "CALL"
+
+_PAUSE = 0.01
+# In the place of a result: the function is to run, or its key is busy and worth another try.
+RUNS = object()
+_BUSY = object()
+
+
+class Call(Opaque):
+    """One call and its key. For an ``async def`` function, what its flow yields runs on other threads."""
+
+    once: Function
+    call: partial[Any]
+    plan: Plan
+    work: Work
+    reporter: Reporter
+    #: The run that makes this call.
+    outer: Run | None = None
+    is_in_request: bool = False
+    #: Set once the key is won.
+    run: Run | None = None
+    _identity: Identity | None = None
+    #: The key is won, and none of the app's code has run under it yet.
+    _is_untouched: bool = False
+
+    def flow(self) -> Flow:
+        outer = self.outer
+        if outer is not None and outer.stopped_by is not None:
+            raise outer.stopped_by
+        call = self.call
+        if outer is not None and (spec := self.step_in(outer)):
+            return (yield from take_step(outer, spec, call, self.as_step))
+        return (yield from self.own_flow())
+
+    def step_in(self, outer: Run) -> Spec | None:
+        """The call as a step of the run that makes it. Only a run that a later attempt may replay needs that."""
+        is_replayable = (outer.claim.terms.resumable or outer.has_taken_steps) and not outer.has_ended
+        if not (is_replayable and self.plan.is_enforced) or step_around(outer):
+            return None
+        once = self.once
+        key = digest(once.name, self.identity.key)
+        return Spec(once.name, once.codec, key, once.spell, math.inf, has_own_claim=True, has_place=False)
+
+    def as_step(self, step: StepCall) -> Flow:
+        if step.age > self.plan.terms.ttl and not step.run.is_cleared:
+            yield partial(self._check_is_remembered, step.run)
+        return (yield from self.own_flow())
+
+    def _check_is_remembered(self, outer: Run) -> None:
+        """An earlier attempt made this call, and never saved its result. Its own key may have expired since."""
+        naming = self.plan.naming
+        try:
+            entry = outer.claim.read(self.name_in(naming, self.identity), naming.keyspace.store)
+        except StoreError as error:
+            raise IdempotencyError("store_unavailable") from error
+        if entry is None:
+            outer.stop_for_good(f"The call of {self.once.name!r} was cut off so long ago that its key has expired.")
+
+    def own_flow(self) -> Flow:
+        """The call under its own key."""
+        policy = self.plan.policy
+        try:
+            if policy.mode == "observe":
+                yield self._observe
+            elif policy.mode == "enforce" and (result := (yield from self._win())) is not RUNS:
+                return result
+            flow = self._run()
+            if self.once.options.get("transaction"):  # Its writes count without a commit, as a step's do.
+                flow = then_commit(flow, self.plan.naming.keyspace.store)
+            result = yield from flow
+            return result if self.run is None else (yield partial(self.finish, self.run, result))
+        except BaseException as error:
+            if self.run is not None and (instead := (yield partial(self.fail, self.run, error))) is not error:
+                raise instead from instead.__cause__
+            raise
+        finally:
+            if self.run is not None:  # Also where its event loop has gone, and nothing could end it.
+                self.run.abandon()
+            # The keeper would repeat a failed write, but a queue's worker may leave as soon as its task returns.
+            is_protected = self.plan.is_enforced and (self.run is not None or not policy.fail_open)
+            if self.reporter.store_has_failed and is_protected and not self.is_in_request:
+                yield current_keeper().flush
+            self.reporter.detached = True
+
+    def _win(self) -> Flow:
+        """It waits here, and not on a thread: waiting duplicates would take all those that the first call needs."""
+        wait = self.plan.policy.wait or 0
+        deadline = time.monotonic() + wait
+        # The pauses are counted as well as the clock, which a test may have frozen.
+        pauses = math.ceil(wait / _PAUSE)
+        while (result := (yield partial(self.decide, pauses > 0 and time.monotonic() < deadline))) is _BUSY:
+            pauses -= 1
+            yield partial(asyncio.sleep if self.once.is_async else time.sleep, _PAUSE)
+        return result
+
+    def _observe(self) -> None:
+        """Report what would have happened. The function runs in any case."""
+        try:
+            self.decide(False)
+        except Exception as error:
+            if not isinstance(error, IdempotencyError):
+                self.reporter.warn(f"would have failed: {summarise(error)}")
+
+    def decide(self, may_wait: bool) -> Any:
+        """The first call's result, ``RUNS`` or ``_BUSY``. A refusal is raised."""
+        once = self.once
+        reporter = self.reporter
+        if reporter.id is None:
+            reporter.key = self.identity.shown
+            if self.plan.policy.transaction:
+                self.work.join(self.plan.naming.keyspace.store, self.plan.on_obstacle)
+        if (outcome := win(self.plan, self.make_claim, 0, reporter)) is None:
+            return RUNS
+        verdict, claim = outcome
+        if verdict in ("reused", "elsewhere") and self.identity.older:  # Version 0.3.0 may have stored this call.
+            self._identity = self.identity.older
+            return self.decide(may_wait)
+        if verdict == "done":
+            try:
+                result = self.first_answer(claim.response() or b"")
+            except UNFIT:
+                detail = f"{once.name!r} has run under this key, but its result was not kept, or can't be read."
+                raise refuse(reporter, "response_unavailable", detail) from None
+            reporter.duplicate("replayed")
+            if isinstance(result, BaseException):
+                raise result
+            return result
+        if verdict == "in_progress" and may_wait:
+            return _BUSY
+        if verdict not in WINS:
+            reused = f"{once.name!r} was called with other arguments under this key."
+            raise refuse_for(verdict, claim, reporter, reused if verdict == "reused" else None)
+        self.run = Run(claim, is_recovering=verdict == "recover")
+        reporter.claimed(claim.record.attempt)
+        self._is_untouched = True
+        return RUNS
+
+    def first_answer(self, data: bytes) -> Any:
+        """What a duplicate gets. An exception is to be raised."""
+        return self.once.codec.decode(data)
+
+    @property
+    def identity(self) -> Identity:
+        if self._identity is None:
+            try:
+                self.once.codec.classes  # noqa: B018
+                self._identity = self.identify()
+            except Exception:
+                self.reporter.rejected("key_invalid")
+                raise
+        return self._identity
+
+    def identify(self) -> Identity:
+        return self.once.arguments.identify(self.call, self.plan.policy.fingerprint)
+
+    def name_in(self, naming: Naming, identity: Identity) -> str:
+        return naming.keyspace.name("once", naming.namespace, self.once.name, identity.key)
+
+    def make_claim(self, naming: Naming) -> Claim:
+        identity = self.identity
+        # A function has no caller, so its one proof is empty, and any call matches it.
+        record = Record(identity.shown, METHOD, self.once.name, identity.fingerprint, ({},), time.time())
+        claim = self.claim_of(naming.keyspace, self.name_in(naming, identity), record, self.plan.terms)
+        if identity.older and (older_name := self.name_in(naming, identity.older)) != claim.name:
+            # Calls that only version 0.3.0 took for one are known to differ, so they let each other pass.
+            claim.pointers.append(Pointer(naming.keyspace.store, older_name, verifier="scope", is_foreign=True))
+        return claim
+
+    def claim_of(self, keyspace: Keyspace, name: str, record: Record, terms: Terms) -> Claim:
+        store = self.work.store_for(keyspace.store)
+        return Claim(keyspace, store, name, record, bool, [], terms, self.reporter, self.work)
+
+    def _run(self) -> Flow:
+        run = self.run
+        self._is_untouched = False
+        token = running.set((run if self.plan.is_enforced else None, current_request()))
+        try:
+            result = (yield from self._recover(run)) if run is not None and run.is_recovering else RUNS
+            return (yield self.call) if result is RUNS else result
+        finally:
+            running.reset(token)
+
+    def _recover(self, run: Run) -> Flow:
+        once = self.once
+        recover = self.plan.policy.recover
+        assert recover is not None
+        recover = recover if once.is_async else current_app.ensure_sync(recover)
+        try:
+            result = yield once.arguments.passed_to(partial(partial, recover), self.call)
+            if result is None:
+                raise IdempotencyError("outcome_unknown")
+            if result is RUN_AGAIN:
+                run.run_again()
+                return RUNS
+            if once.arguments.signature.return_annotation in (None, "None"):  # From recover, None means "can't tell".
+                result = None
+            once.codec.round_trip(result, sys.maxsize)  # A result that does not fit leaves the key unknown.
+        except BaseException:
+            yield run.give_up_recovery
+            yield partial(self.reporter.duplicate, "outcome_unknown")
+            raise
+        run.is_kept = True
+        yield partial(self.reporter.duplicate, "replayed")
+        return result
+
+    def finish(self, run: Run, result: object) -> Any:
+        is_enforced = self.plan.is_enforced
+        if run.stopped_by is not None:  # The function has swallowed it.
+            raise run.stopped_by
+        if is_enforced and isinstance(result, (CoroutineType, GeneratorType, AsyncGeneratorType)):
+            if self.once.codec.has_not_begun(result):
+                run.release()
+            raise ConfigurationError(
+                f"The function {self.once.name!r} returned a {type(result).__name__}, so its work has not been done."
+                " Put @idem.once directly above an async def, and not on a generator."
+            )
+        run.claim.work.leave()
+        try:
+            data, as_stored = self.once.codec.round_trip(result, sys.maxsize)
+        except ResultError:
+            if not self.plan.policy.transaction:  # With a transaction, it is all rolled back.
+                _complete(run, None)
+            if is_enforced:
+                raise
+            return result
+        _complete(run, data if len(data) <= run.claim.terms.max_result_bytes else None)
+        return as_stored if is_enforced else result
+
+    def fail(self, run: Run, error: BaseException) -> BaseException:
+        """End the run, and return the exception that the caller is to get."""
+        if self._is_untouched:  # Its task was cancelled while the key was being won.
+            run.release()
+        halt = halt_in(run.stopped_by) or halt_in(error)
+        if halt is not None and not isinstance(error, KILLS):
+            error = halt
+            self.reporter.stopped(halt)
+        run.claim.work.leave()
+        with suppress(StoreError):
+            run.end(Ending.FAILED if isinstance(error, Exception) else Ending.INTERRUPTED, Answer(None, None), error)
+        return error if isinstance(error, WorkflowHalt) else refusal_in(error) or error
+
+
+def _complete(run: Run, data: bytes | None) -> None:
+    try:
+        run.end(Ending.DONE, Answer(None, data, is_missing=data is None))
+    except StoreError as error:
+        raise IdempotencyError("store_unavailable", "The call's changes may not have been saved.") from error
