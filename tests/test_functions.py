@@ -163,7 +163,7 @@ def test_steps_carry_on_after_a_crash_on_every_store(make, store_url):
 
     with crash(shop.app, "inside", "pay"):
         ship(1)
-    assert ship(1) == ship(1) == ["box", 2]
+    assert ship(1) == ship(1) == ("box", 2)
     assert shop.runs == ["pack", shop.runs[1], shop.runs[1]]
 
 

@@ -189,7 +189,7 @@ def test_every_attempt_sees_the_same_typed_result(shop):
     untyped, seen, trouble = step(lambda: (1, {2: b"3"}), name="untyped"), [], once_then_fine()
     app = shop(lambda: seen.append([pay(), local(), untyped()]) or trouble() or "ok")
     assert twice(app.client) == [500, 200]
-    assert seen == [[Payment(seen[0][0].id, Decimal("10.50")), [Local((1, 2))], [1, {2: b"3"}]]] * 2
+    assert seen == [[Payment(seen[0][0].id, Decimal("10.50")), [Local((1, 2))], (1, {2: b"3"})]] * 2
 
 
 def wrong_type() -> int:

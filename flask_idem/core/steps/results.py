@@ -1,4 +1,9 @@
-"""A function's result as bytes and back, typed by its return annotation. No pickle."""
+"""A function's result as bytes and back, typed by its return annotation. No pickle.
+
+A value is stored as plain MessagePack if the annotation reads that back as it was, and otherwise as a tagged tree.
+Either form is read back before it is stored, so a value comes back equal or is refused. There are two exceptions: plain
+data is converted to the annotated type, and an instance whose class the annotation leaves open becomes a dict.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +18,22 @@ import msgspec
 
 from ..digests import frame
 from ..errors import ResultError
-from .shapes import annotations_of
-from .tagging import Classes, Tagger, classes_in, is_plain, untag
+from .classes import Classes, classes_in
+from .comparing import check_no_field_is_lost, is_kept
+from .instances import hook_of, undo_hooks, validated
+from .shapes import annotations_of, fields_of, is_plain
+from .tagging import tag, untag
 
 #: What encoding or decoding raises on a value that it can't take.
 UNFIT = (TypeError, ValueError, NameError, KeyError, OverflowError, RecursionError, msgspec.MsgspecError)
 
 # MessagePack never uses this byte, so no plain result begins with it.
 _TAGGED = b"\xc1"
+# Comes before plain MessagePack whose every member was a field when it was stored. Earlier releases stored a dict with
+# further members as it was, so only with this mark does an unknown member show that a class has lost a field.
+_EXACT = _TAGGED + _TAGGED
+
+_UNREADABLE = object()
 
 
 class Codec:
@@ -51,40 +64,87 @@ class Codec:
     @cached_property
     def _plain_decoder(self) -> Callable[[bytes], Any] | None:
         with suppress(TypeError):  # msgspec takes no union of two dataclasses, for one.
-            return msgspec.msgpack.Decoder(self._annotation(with_constraints=True), dec_hook=_validated).decode
+            return msgspec.msgpack.Decoder(self._annotation(with_constraints=True), dec_hook=validated).decode
         return None
+
+    @cached_property
+    def _classes_with_fields(self) -> list[Any]:
+        return [kind for kind in self.classes if isinstance(kind, type) and fields_of(kind) is not None]
+
+    @cached_property
+    def _has_hooks(self) -> bool:
+        return any(map(hook_of, self._classes_with_fields))
 
     def decode(self, data: bytes) -> Any:
         """Raises one of ``UNFIT``."""
+        try:
+            return self._decode(data)
+        except UNFIT:
+            raise
+        except Exception as error:  # The app's hooks and validators may raise anything.
+            raise ValueError(f"loading it raised {error!r}") from error
+
+    def _decode(self, data: bytes) -> Any:
+        if data.startswith(_EXACT):
+            packed = data.removeprefix(_EXACT)
+            value = self._unpack(packed)
+            if (repacked := frame(value)) != packed:
+                check_no_field_is_lost(msgspec.msgpack.decode(packed), msgspec.msgpack.decode(repacked))
+            return value
         if data.startswith(_TAGGED):
-            return untag(msgspec.msgpack.decode(data[1:]), self.classes)
+            return untag(msgspec.msgpack.decode(data.removeprefix(_TAGGED)), self.classes)
+        return self._unpack(data)
+
+    def _unpack(self, packed: bytes) -> Any:
         if self._plain_decoder is None:
             raise TypeError("it was stored under another annotation")
-        return self._plain_decoder(data)
-
-    def _encode(self, value: object) -> bytes:
-        # Reading the classes raises if the annotation has a secret field. That must happen for a plain dict too.
-        classes = self.classes
-        if self._plain_decoder is not None and is_plain(value):
-            return frame(value)
-        tagger = Tagger()
-        tree = tagger.tag(value, classes)
-        if self._plain_decoder is not None and not tagger.is_needed:
-            return frame(value)
-        if tagger.misfit is not None:
-            raise TypeError(f"its annotation allows no {tagger.misfit.__name__}")
-        return _TAGGED + frame(tree)
+        value = self._plain_decoder(packed)
+        if self._has_hooks:
+            undo_hooks(value, msgspec.msgpack.decode(packed))
+        return value
 
     def round_trip(self, value: object, room: int) -> tuple[bytes, Any]:
         """The bytes, and the value as every later attempt will see it."""
+        self.classes  # noqa: B018 (an annotation with a secret field is refused for a plain dict too)
         try:
-            data = self._encode(value)
+            data, as_stored = self._store(value)
             if len(data) > room:
                 raise ValueError(f"it takes {len(data)} bytes, and max_response_bytes leaves room for {room}")
-            return data, self.decode(data)
-        except UNFIT as error:
-            value = "result" if self._parameter == "return" else f"argument {self._parameter}"
-            raise ResultError(f"The {value} of {self._what} can't be stored: {error}") from error
+        except Exception as error:  # The app's hooks and validators may raise anything.
+            which = "result" if self._parameter == "return" else f"argument {self._parameter}"
+            raise ResultError(f"The {which} of {self._what} can't be stored: {error}") from error
+        return data, as_stored
+
+    def _store(self, value: object) -> tuple[bytes, Any]:
+        if self._plain_decoder is not None and is_plain(value):
+            packed = frame(value)
+            as_annotated = self._plain_decoder(packed)
+            if as_annotated == value:
+                return packed, as_annotated
+        return self._store_rich(value, may_convert=True)
+
+    def _store_rich(self, value: object, *, may_convert: bool) -> tuple[bytes, Any]:
+        tree = tag(value, self.classes)  # This comes first, since a cycle could overflow the C stack in frame().
+        as_annotated = self._as_annotated(value)
+        if as_annotated is not _UNREADABLE:
+            if is_kept(value, as_annotated, may_convert=False):
+                data = (_EXACT if self._classes_with_fields else b"") + frame(value)
+                return data, self._decode(data)
+            if may_convert and is_kept(value, as_annotated, may_convert=True):
+                # The converted value is stored, so that its hooks and validators have their effect exactly once.
+                return self._store_rich(as_annotated, may_convert=False)
+        data = _TAGGED + frame(tree)
+        as_stored = self._decode(data)
+        if _TAGGED + frame(tag(as_stored, self.classes)) != data:
+            raise ValueError("it would come back as another value")
+        return data, as_stored
+
+    def _as_annotated(self, value: object) -> object:
+        """What the annotation makes of the value's plain MessagePack."""
+        if self._plain_decoder is not None:
+            with suppress(Exception):
+                return self._plain_decoder(frame(value))
+        return _UNREADABLE
 
     def has_not_begun(self, result: object) -> bool:
         """Whether a plain decorator has passed on the coroutine of an ``async def``, whose body has then not run."""
@@ -92,8 +152,3 @@ class Codec:
             result.close()
             return True
         return False
-
-
-def _validated(kind: Any, value: object) -> object:
-    """An operator settles a key with JSON, which may stand for a Pydantic model."""
-    return kind.model_validate(value) if hasattr(kind, "model_validate") else value

@@ -1,221 +1,163 @@
 """Results that plain MessagePack would change, stored with the name of each value's class.
 
-msgspec reads a value back as its annotation says. That cuts a subclass down to its base and moves a ``datetime`` to
-UTC, and it can't tell two dataclasses in a union apart. Such a result is stored as a tree of ``[class name, content]``
-pairs instead. A name is looked up only among the classes in the annotation and their subclasses, so stored data can't
-make us import or call anything else.
+msgspec reads a value back as its annotation says. That makes text of a ``Decimal`` that has no annotation, cuts a
+subclass down to its base and moves a ``datetime`` to UTC, and it can't tell two dataclasses in a union apart. Such a
+result is stored as a tree of ``[class name, content]`` pairs instead. An instance's pair may be followed by the
+attributes that its hook has set beside its fields.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from datetime import datetime, timezone
+from datetime import datetime, time, timezone
 from enum import Enum
-from functools import lru_cache
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from functools import partial
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import msgspec
 from msgspec.msgpack import decode, encode
 
-from .shapes import fields_of, is_model
-
-#: The classes that an annotation mentions. ``Any`` stands for a part of it that says nothing.
-Classes = frozenset[Any]
-
-_PRIMITIVES = frozenset({str, int, float, bool, bytes, type(None)})
-_COLLECTIONS = (list, tuple, set, frozenset)
+from .classes import COLLECTIONS, SCALARS, Classes, class_named, classes_in, enum_named
+from .instances import build, names_when_packed, other_attributes, set_field
+from .models import dump_model, load_model
+from .shapes import PRIMITIVES, fields_of, is_model
 
 
-@lru_cache(1024)
-def classes_in(annotation: Any) -> Classes:
-    """Raises ``TypeError`` if it mentions a class that can't be stored, such as a database row's."""
-    found: set[Any] = set()
-    waiting = [annotation]
-    while waiting:
-        hint = waiting.pop()
-        if hint not in found:
-            found.add(hint)
-            waiting += _parts_of(hint)
-    return frozenset(map(_class_of, found))
+def tag(value: Any, classes: Classes) -> Any:
+    """Raises ``TypeError`` for a value that would not come back equal."""
+    kind: Any = type(value)
+    if kind in PRIMITIVES:
+        return value
+    if value is msgspec.UNSET:
+        return ["unset", None]
+    if kind is dict:
+        return ["dict", [[_tag_key(key, classes), tag(item, classes)] for key, item in value.items()]]
+    if kind in COLLECTIONS:
+        items = [tag(item, classes) for item in value]
+        # Equal sets may differ in their order, and must still have one tree.
+        return [kind.__name__, sorted(items, key=encode) if kind in (set, frozenset) else items]
+    if kind is datetime and value.tzinfo not in (None, timezone.utc):
+        return ["zoned", [value.isoformat(), getattr(value.tzinfo, "key", None)]]
+    if kind is time and isinstance(value.tzinfo, ZoneInfo):
+        return ["zoned time", [value.replace(tzinfo=None).isoformat(), value.tzinfo.key]]
+    is_mentioned = not classes.isdisjoint(kind.__mro__[:-1])
+    if not is_mentioned and kind not in SCALARS:
+        return _tag_unmentioned(value, classes)
+    if (fields := fields_of(kind)) is not None:
+        inside = classes | classes_in(kind)
+        content: list[Any] = [{name: tag(getattr(value, name), inside) for name in fields}]
+        if others := other_attributes(value):
+            content.append(tag(others, classes))
+    elif is_model(kind):
+        content = [dump_model(value, partial(tag, classes=classes), partial(untag, classes=classes))]
+    elif kind in classes or isinstance(value, Enum) or (kind in SCALARS and (Any in classes or not is_mentioned)):
+        content = [encode(value)]
+    elif Any in classes:
+        return _tag_unmentioned(value, classes)
+    else:
+        raise TypeError(f"it would not come back as a {kind.__name__}. Return a plain {kind.__mro__[1].__name__}")
+    if class_named(kind.__qualname__, classes) is not kind:
+        raise TypeError(f"two classes are named {kind.__qualname__}")
+    return [kind.__qualname__, *content]
 
 
-def _class_of(hint: Any) -> Any:
-    return get_origin(hint) or hint
+def _tag_key(key: Any, classes: Classes) -> Any:
+    # SQLAlchemy's column names, for one, are of a subclass of str.
+    return str.__str__(key) if isinstance(key, str) and not isinstance(key, Enum) else tag(key, classes)
 
 
-def _parts_of(hint: Any) -> list[Any]:
-    kind = _class_of(hint)
-    parts = [each for each in get_args(hint) if each is not ...]
-    if kind is Literal:
-        return list(map(type, parts))
-    if alias := getattr(kind, "__supertype__", None) or getattr(kind, "__value__", None):
-        return [alias, *parts]
-    if kind in (Any, object) or not isinstance(kind, type):
-        return parts or [Any]
-    if kind.__name__ in ("Union", "UnionType", "UnsetType"):
-        return parts
-    if is_model(kind):
-        return _parts_of_model(kind)
-    if (fields := fields_of(kind)) is not None or hasattr(kind, "__required_keys__"):
-        hints = get_type_hints(kind)
-        return [*parts, *(hints.get(name, Any) for name in fields or hints)]
-    is_unknown = isinstance(msgspec.inspect.type_info(kind), msgspec.inspect.CustomType)
-    if is_unknown and not issubclass(tuple, kind) and all(fields_of(each) is None for each in _family_of(kind)):
-        raise TypeError(f"a {kind.__name__} can't be stored. Return an id, a dataclass or plain data")
-    if issubclass(kind, Iterable) and not issubclass(kind, (str, bytes, bytearray, Enum)):
-        return parts or [Any]
-    return parts
+def _tag_unmentioned(value: Any, classes: Classes) -> Any:
+    """A value whose class can't be looked up is stored as an equal one of a built-in class, or its fields as a dict."""
+    kind: Any = type(value)
+    if isinstance(value, dict):
+        # Unlike items(), this gives all the values of a MultiDict.
+        return tag({key: dict.__getitem__(value, key) for key in value}, classes)
+    for base in COLLECTIONS:
+        if isinstance(value, base):
+            return tag(base(value), classes)
+    if fields_of(kind) is not None or is_model(kind):
+        if classes.isdisjoint({Any, dict}):
+            raise TypeError(f"its annotation allows no {kind.__name__}")
+        return _tag_model_as_dict(value, classes) if is_model(kind) else tag(_without_class(value), classes)
+    scalar = next((each for each in SCALARS if isinstance(value, each)), Any)
+    plain = decode(encode(value), type=scalar)
+    if plain == value:
+        return tag(plain, classes)
+    if not isinstance(value, Enum):
+        raise TypeError(f"it would not come back as a {kind.__name__}")
+    if enum_named(kind.__module__, kind.__qualname__) is not kind:
+        raise TypeError(f"two classes are named {kind.__qualname__}")
+    return ["enum", [kind.__module__, kind.__qualname__, tag(value.value, classes)]]
 
 
-def _parts_of_model(model: Any) -> list[Any]:
-    if "'writeOnly': True" in str(model.model_json_schema()):
-        raise TypeError(f"{model.__name__} has a secret field, which Pydantic does not write out")
-    # Under the annotation Page[int], a function usually returns Page(...).
-    return [model.__pydantic_generic_metadata__["origin"] or model]
+def _without_class(instance: Any) -> Any:
+    """The instance laid out as msgspec writes it, but with the fields' own values."""
+    names = names_when_packed(type(instance))
+    layout = msgspec.to_builtins(instance, enc_hook=repr)
+    if isinstance(layout, dict):
+        return layout | {member: getattr(instance, name) for member, name in names.items() if member in layout}
+    values = [getattr(instance, name) for name in names.values()]
+    return values if instance.__struct_config__.tag is None else [layout[0], *values]
 
 
-def _family_of(kind: Any) -> Iterator[Any]:
-    yield kind
-    for subclass in kind.__subclasses__():
-        yield from _family_of(subclass)
+def _tag_model_as_dict(model: Any, classes: Classes) -> Any:
+    kind: Any = type(model)
+    classes_in(kind)  # Raises for a secret field.
+    return _tag_either(model.model_dump(), model.model_dump(mode="json"), classes)
 
 
-def _class_named(name: str, classes: Classes) -> Any:
-    mentioned = [kind for kind in classes if isinstance(kind, type) and kind is not object]
-    # The subclasses come second, since a class such as str has hundreds.
-    for candidates in (mentioned, (each for kind in mentioned for each in _family_of(kind))):
-        if found := [kind for kind in candidates if kind.__qualname__ == name]:
-            return found[-1]
-    raise TypeError(f"its annotation allows no class named {name}")
-
-
-def is_plain(value: Any) -> bool:
-    """Whether the value is made of lists, dicts and primitives alone. It then needs no tags, which are slow to make."""
-    if type(value) is dict:
-        value = [*value, *value.values()]
-    elif type(value) is not list:
-        return type(value) in _PRIMITIVES
-    for each in value:  # noqa: SIM110 (all() would recurse on the C stack, which a cycle can overflow)
-        if type(each) not in _PRIMITIVES and not is_plain(each):
-            return False
-    return True
-
-
-class Tagger:
-    """Makes the tree of one value, and learns on the way whether plain MessagePack would have done."""
-
-    is_needed = False
-    #: A class that the annotation does not allow, whose value is in the tree as plain data.
-    misfit: type | None = None
-
-    def tag(self, value: Any, classes: Classes) -> Any:
-        kind: Any = type(value)
-        if kind in _PRIMITIVES:
-            return value
-        if value is msgspec.UNSET:
-            return ["unset", None]
-        if kind is list:
-            return ["list", [self.tag(item, classes) for item in value]]
-        if kind is dict:
-            return ["dict", [[self._key(key, classes), self.tag(item, classes)] for key, item in value.items()]]
-        if isinstance(value, datetime) and value.tzinfo not in (None, timezone.utc):
-            self.is_needed = True
-            encode(value)  # Raises for a subclass, which would come back as a plain datetime.
-            return ["zoned", [value.isoformat(), getattr(value.tzinfo, "key", None)]]
-        bases = classes.intersection(kind.__mro__[:-1])
-        if not bases:
-            return self._as_plain_data(value, classes)
-        if (fields := fields_of(kind)) is not None:
-            self.is_needed |= bases != {kind}
-            inside = classes | classes_in(kind)
-            content: Any = {name: self.tag(getattr(value, name), inside) for name in fields}
-        elif is_model(kind):
-            self.is_needed = True
-            content = _dump_model(value)
-        elif kind in _COLLECTIONS:
-            content = [self.tag(item, classes) for item in value]
-        elif kind in classes or isinstance(value, Enum):
-            self.is_needed |= kind not in classes
-            content = encode(value)
-        elif Any in classes:
-            return self._as_plain_data(value, classes)
-        else:
-            raise TypeError(f"it would not come back as a {kind.__name__}. Return a plain {kind.__mro__[1].__name__}")
-        if _class_named(kind.__qualname__, classes) is not kind:
-            raise TypeError(f"two classes are named {kind.__qualname__}")
-        return [kind.__qualname__, content]
-
-    def _key(self, key: Any, classes: Classes) -> Any:
-        # SQLAlchemy's column names, for one, are of a subclass of str.
-        return str.__str__(key) if isinstance(key, str) and not isinstance(key, Enum) else self.tag(key, classes)
-
-    def _as_plain_data(self, value: Any, classes: Classes) -> Any:
-        """For a value whose class the annotation does not mention."""
-        kind: Any = type(value)
-        if isinstance(value, dict):
-            return self.tag(dict(value.items()), classes)
-        if isinstance(value, _COLLECTIONS):
-            return self.tag(list(value), classes)
-        if Any not in classes:
-            self.misfit = kind
-        if (fields := fields_of(kind)) is not None:
-            return self.tag({name: getattr(value, name) for name in fields}, classes)
-        if is_model(kind):
-            self.is_needed = True
-            classes_in(kind)  # Raises for a secret field.
-            value = value.model_dump(mode="json")
-        return ["plain", encode(value)]
-
-
-def _dump_model(model: Any) -> str:
-    text: str = model.model_dump_json(by_alias=False, round_trip=True)
-    if _load_model(type(model), text) != model:
-        raise ValueError(f"Pydantic does not read this {type(model).__name__} back from its JSON as it was")
-    return text
-
-
-def _load_model(kind: Any, text: str) -> Any:
-    return kind.model_validate_json(text, by_alias=False, by_name=True)
+def _tag_either(value: Any, as_json: Any, classes: Classes) -> Any:
+    """Pydantic's own types, such as a URL, can be stored only as they are in its JSON."""
+    try:
+        return tag(value, classes)
+    except TypeError:
+        if type(value) is dict and type(as_json) is dict and value.keys() == as_json.keys():
+            return ["dict", [[name, _tag_either(item, as_json[name], classes)] for name, item in value.items()]]
+        if type(value) is list and type(as_json) is list:
+            return ["list", [_tag_either(*pair, classes) for pair in zip(value, as_json, strict=True)]]
+        return tag(as_json, classes)
 
 
 def untag(tree: Any, classes: Classes) -> Any:
     if type(tree) is not list:
         return tree
-    name, content = tree
+    name, content, *others = tree
     if name == "list":
         return [untag(item, classes) for item in content]
     if name == "dict":
         return {untag(key, classes): untag(item, classes) for key, item in content}
     if name == "unset":
         return msgspec.UNSET
-    if name == "plain":
+    if name == "plain":  # Only 0.3.0 wrote this.
         return decode(content)
     if name == "zoned":
-        moment = datetime.fromisoformat(content[0])
-        if content[1]:
-            return moment.astimezone(ZoneInfo(content[1]))
-        # On Python 3.10, marshmallow replaces fromisoformat with one that has its own class for an offset.
-        offset = moment.utcoffset()
-        return moment if offset is None else moment.replace(tzinfo=timezone(offset))
-    kind = _class_named(name, classes)
+        return _zoned(*content)
+    if name == "zoned time":
+        return time.fromisoformat(content[0]).replace(tzinfo=ZoneInfo(content[1]))
+    if name == "enum":
+        return enum_named(content[0], content[1])(untag(content[2], classes))
+    kind = class_named(name, classes)
     if fields_of(kind) is not None:
-        inside = classes | classes_in(kind)
-        return _build(kind, {field: untag(item, inside) for field, item in content.items()})
+        instance = build(kind, content, partial(untag, classes=classes | classes_in(kind)))
+        for attribute, value in untag(others[0], classes).items() if others else ():
+            set_field(instance, attribute, value)
+        return instance
     if is_model(kind):
-        return _load_model(kind, content)
-    if kind in _COLLECTIONS:
+        return load_model(kind, content, partial(untag, classes=classes))
+    if kind in COLLECTIONS:
         return kind(untag(item, classes) for item in content)
     return decode(content, type=kind)
 
 
-def _build(kind: Any, fields: dict[str, Any]) -> Any:
-    if issubclass(kind, (tuple, msgspec.Struct)):
-        return kind(**fields)
-    # As msgspec does it, since __init__ takes no field that has init=False.
-    instance = object.__new__(kind)
-    for name, value in fields.items():
-        object.__setattr__(instance, name, value)
-    if hook := getattr(instance, "__post_init__", None) or getattr(instance, "__attrs_post_init__", None):
-        hook()
-    return instance
+def _zoned(text: str, zone_name: str | None) -> datetime:
+    moment = datetime.fromisoformat(text)
+    offset = moment.utcoffset()
+    if not zone_name:
+        # On Python 3.10, marshmallow replaces fromisoformat with one that has its own class for an offset.
+        return moment if offset is None else moment.replace(tzinfo=timezone(offset))
+    zone = ZoneInfo(zone_name)
+    # astimezone() alone would move a time in the hour that the clocks skip.
+    for fold in (0, 1):
+        if (on_the_clock := moment.replace(tzinfo=zone, fold=fold)).utcoffset() == offset:
+            return on_the_clock
+    return moment.astimezone(zone)
