@@ -6,16 +6,20 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
+from functools import partial
 from uuid import UUID, uuid4
 
 import msgspec
+import pydantic
 import pytest
 from flask import Flask
 from markupsafe import Markup
 from werkzeug.datastructures import MultiDict
 
 from flask_idem import ConfigurationError, Idempotency, IdempotencyError, current_claim
+from flask_idem.core.digests import digest
 from flask_idem.core.keyspace import Keyspace
+from flask_idem.core.steps.arguments import Arguments, Identity
 from flask_idem.stores import MemoryStore
 
 NOON, ID = datetime(2030, 1, 2, 12, tzinfo=timezone.utc), UUID(int=7)
@@ -39,6 +43,25 @@ class Deleted:
 
 class Paid(msgspec.Struct):
     id: int
+
+
+@dataclass
+class Page:
+    number: int = 1
+    after: str | None = None
+
+
+class Patch(pydantic.BaseModel):
+    name: str
+    email: str | None = None
+
+
+class Patches(pydantic.BaseModel):
+    items: list[Patch]
+
+
+class Event(pydantic.BaseModel):
+    id: UUID = pydantic.Field(default_factory=lambda: ID)
 
 
 @pytest.fixture
@@ -88,6 +111,9 @@ def test_another_spelling_is_the_same_call(idem, one, other):
         (Decimal("1e999999"), Decimal("1e999998")),
         (NOON, NOON.replace(tzinfo=None)),
         (Created(1), Deleted(1)),
+        (Patch(name="x"), Patch(name="x", email=None)),
+        (Patches(items=[{"name": "x"}]), Patches(items=[{"name": "x", "email": None}])),
+        (Event(), Event(id=ID)),
         (MultiDict([("a", 1), ("a", 2)]), MultiDict([("a", 1), ("a", 3)])),
     ],
 )
@@ -201,3 +227,43 @@ def test_stored_names_never_change(idem):
 def test_a_function_whose_parameters_are_in_another_order_is_refused(idem, option):
     with pytest.raises(ConfigurationError, match=f"{option}= of 'ship' has its parameter 'order' in another place"):
         idem.once("ship", **{option: lambda order, *rest: order})(lambda carrier, order: None)
+
+
+def spell(value, *, older=False):
+    return Arguments(lambda value: None, "ship").spell(partial(print, value), True, older=older)
+
+
+@pytest.mark.parametrize(
+    ("value", "spelled"),
+    [
+        (Patch(name="x"), b'{"value":{"Patch":{"email":null,"name":"x"}}}'),
+        (Patch(name="x", email=None), b'{"value":{"Patch":{"email":null,"name":"x"}}}'),
+        (Patches(items=[{"name": "x"}]), b'{"value":{"Patches":{"items":[{"Patch":{"email":null,"name":"x"}}]}}}'),
+        (Event(), b'{"value":{"Event":{"id":"00000000-0000-0000-0000-000000000007"}}}'),
+        ([Page(), Paid(1), 2.0], b'{"value":[{"Page":{"after":null,"number":1}},{"Paid":{"id":1}},2]}'),
+    ],
+)
+def test_the_older_spelling_is_that_of_0_3_0(value, spelled):
+    assert spell(value, older=True) == spelled
+
+
+@pytest.mark.parametrize(
+    ("one", "other"), [(Patch(name="x"), Patch(name="x", email=None)), (Event(), Event(id=ID))], ids=repr
+)
+def test_a_spelling_is_never_the_older_one_of_another_call(one, other):
+    assert spell(one) != spell(other, older=True)
+    assert spell(other) != spell(one, older=True)
+
+
+def test_an_identity_has_an_older_one_only_where_that_differs():
+    asked = []
+    whole = Arguments(lambda value: None, "ship")
+    chosen = Arguments(lambda value: None, "ship", lambda value: asked.append(value) or 7)
+    call = partial(print, Patch(name="x"))
+    stored = b'{"value":{"Patch":{"email":null,"name":"x"}}}'
+
+    assert whole.identify(call, True).older == Identity(stored, digest(stored).hex()[:32], b"")
+    assert chosen.identify(call, True).older == Identity(b'"7"', "7", digest(stored))
+    assert len(asked) == 1
+    assert chosen.identify(call, False).older is None
+    assert whole.identify(partial(print, [1, Created(1)]), True).older is None

@@ -1,0 +1,139 @@
+"""A value as JSON, with one spelling for values that count as the same. Stored names come from these bytes."""
+
+from __future__ import annotations
+
+import decimal
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import date, datetime, time, timedelta, timezone
+from enum import Enum
+from functools import partial
+from typing import Any, NoReturn
+from uuid import UUID
+
+import msgspec
+from msgspec import Raw
+
+from .shapes import defaults_of, fields_of, is_model
+
+#: Gives the stand-in for a value that has no form in JSON, or raises ``TypeError``.
+Other = Callable[[Any], Any]
+
+encode = msgspec.json.Encoder(order="deterministic").encode
+
+_ALREADY_PLAIN = frozenset({str, int, bool, type(None)})
+_UNROUNDED = decimal.Context(decimal.MAX_PREC, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
+
+
+class Speller:
+    """Spells the values of one call."""
+
+    #: Whether one of them held an instance with fields. Only then can ``OlderSpeller`` give other bytes.
+    has_met_fields = False
+
+    def plain(self, value: Any, other: Other) -> Any:
+        """The value in JSON's terms. Values that are equal, or that a queue turns into one another, come out the same.
+
+        ``other`` stands in for each part that has no such form.
+        """
+        if type(value) in _ALREADY_PLAIN:
+            return value
+        if (
+            type(value) is float and 1e-4 < abs(value) < 1e15
+        ):  # Here repr() has no exponent, and is quicker than Decimal.
+            return Raw(repr(value).removesuffix(".0"))
+        if isinstance(value, dict):
+            members = {}
+            for name, each in dict.items(value):
+                text = name if type(name) is str else self._member(name, other)
+                members[text] = each if type(each) in _ALREADY_PLAIN else self.plain(each, other)
+            if len(members) < len(value):
+                raise ValueError("two keys of a dict are the same as text")
+            return members
+        if isinstance(value, (list, tuple)):
+            return [each if type(each) in _ALREADY_PLAIN else self.plain(each, other) for each in value]
+        if isinstance(value, Enum):
+            return self.plain(value.value, other)
+        if isinstance(value, (int, float, decimal.Decimal)):
+            return _number(value)
+        if isinstance(value, (set, frozenset)):
+            return sorted((self.plain(each, other) for each in value), key=encode)
+        if isinstance(value, datetime) and value.utcoffset() is not None:
+            return value.astimezone(timezone.utc).isoformat()
+        if isinstance(value, (date, time)):
+            return value.isoformat()
+        if isinstance(value, str):
+            return str.__str__(value)
+        if isinstance(value, (UUID, timedelta)):
+            return str(value)
+        if isinstance(value, (bytes, bytearray)):
+            return value
+        if isinstance(value, Sequence):  # Such as a row of a query.
+            return self.plain(list(value), other)
+        if isinstance(value, Mapping):
+            return self.plain(dict(value), other)
+        if other is by_class and _primary_key(value):
+            return other(value)
+        kind: Any = type(value)
+        if (fields := fields_of(kind)) is not None:
+            self.has_met_fields = True
+            return self._instance(value, {name: getattr(value, name) for name in fields}, other)
+        if is_model(kind):
+            self.has_met_fields = True
+            return self._instance(value, dict(value), partial(self._in_a_model, other))
+        return other(value)
+
+    def _in_a_model(self, other: Other, value: Any) -> Any:
+        """For Pydantic's own types, such as a URL. Its JSON would show every secret as the same stars."""
+        from pydantic_core import to_jsonable_python
+
+        if hasattr(value, "get_secret_value"):
+            return self.plain(value.get_secret_value(), other)
+        return other(value) if isinstance(value, Iterator) else to_jsonable_python(value, fallback=other)
+
+    def _member(self, name: object, other: Other) -> str:
+        plain = self.plain(name, other)
+        return plain if isinstance(plain, str) else encode(plain).decode()
+
+    def _instance(self, instance: Any, values: dict[str, Any], other: Other) -> dict[str, Any]:
+        """With its class, since Created(7) is not Deleted(7).
+
+        A model also lists which of its optional fields were set and which were not. 0.3.0 wrote no such lists,
+        so a model that has one is never taken for another that 0.3.0 spelled.
+        """
+        kind: Any = type(instance)
+        fields = {name: self.plain(value, other) for name, value in values.items()}
+        spelled: dict[str, Any] = {kind.__name__: fields}
+        if is_model(kind):
+            for name in sorted(fields.keys() & defaults_of(kind).keys()):
+                spelled.setdefault(".set" if name in instance.model_fields_set else ".unset", []).append(name)
+        return spelled
+
+
+class OlderSpeller(Speller):
+    """The spelling of 0.3.0 and before, to find what they stored: every field counts, and only by its value."""
+
+    def _instance(self, instance: Any, values: dict[str, Any], other: Other) -> dict[str, Any]:
+        return {type(instance).__name__: self.plain(values, other)}
+
+
+def refuse(value: object) -> NoReturn:
+    raise TypeError(f"it is or holds an object of the class {type(value).__name__}")
+
+
+def by_class(value: object) -> object:
+    return {"class": type(value).__name__, "id": _primary_key(value)}
+
+
+def _primary_key(value: object) -> str | None:
+    """Of an SQLAlchemy model's row. Its other columns may have changed by the next attempt."""
+    sqlalchemy = sys.modules.get("sqlalchemy")
+    state = sqlalchemy and sqlalchemy.inspect(value, raiseerr=False)
+    return repr(state.identity) if state is not None and getattr(state, "is_instance", False) else None
+
+
+def _number(value: float | decimal.Decimal) -> object:
+    number = _UNROUNDED.normalize(decimal.Decimal(float.__repr__(value) if isinstance(value, float) else value))
+    if not number.is_finite():
+        return str(number)
+    return Raw(format(number or 0, "f" if number and abs(number.adjusted()) < 400 else ""))
