@@ -3,12 +3,14 @@
 import enum
 import random
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field, make_dataclass
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from functools import partial
+from typing import Any
 from uuid import UUID, uuid4
 
+import attrs
 import msgspec
 import pydantic
 import pytest
@@ -48,6 +50,11 @@ class Paid(msgspec.Struct):
 @dataclass
 class Page:
     number: int = 1
+    after: str | None = None
+
+
+@dataclass
+class Cursor:
     after: str | None = None
 
 
@@ -114,6 +121,8 @@ def test_another_spelling_is_the_same_call(idem, one, other):
         (Patch(name="x"), Patch(name="x", email=None)),
         (Patches(items=[{"name": "x"}]), Patches(items=[{"name": "x", "email": None}])),
         (Event(), Event(id=ID)),
+        (Page(), Page(2)),
+        (Page(), Page(True)),
         (MultiDict([("a", 1), ("a", 2)]), MultiDict([("a", 1), ("a", 3)])),
     ],
 )
@@ -181,7 +190,7 @@ def test_a_key_is_text(idem, one, other):
     assert function(one) == function(other)
 
 
-@pytest.mark.parametrize("key", [None, "", (), ("order", None), {"id": [None]}, Created(None)])
+@pytest.mark.parametrize("key", [None, "", (), ("order", None), {"id": [None]}, Created(None), Page(None), Cursor()])
 def test_a_key_that_holds_nothing_is_refused(idem, key):
     with pytest.raises(ConfigurationError, match="is or holds None or an empty value"):
         idem.once("ship", key=lambda: key)(fresh)()
@@ -267,3 +276,68 @@ def test_an_identity_has_an_older_one_only_where_that_differs():
     assert len(asked) == 1
     assert chosen.identify(call, False).older is None
     assert whole.identify(partial(print, [1, Created(1)]), True).older is None
+
+
+def dataclass_with(**option):
+    return make_dataclass("Order", [("id", int), ("extra", Any, field(**option))])
+
+
+def attrs_class_with(default=attrs.NOTHING, default_factory=None):
+    return attrs.make_class(
+        "Order", {"id": attrs.field(), "extra": attrs.field(default=default, factory=default_factory)}
+    )
+
+
+def struct_with(**option):
+    return msgspec.defstruct("Order", ["id", ("extra", Any, msgspec.field(**option))])
+
+
+def model_with(**option):
+    return pydantic.create_model("Order", id=(int, ...), extra=(Any, pydantic.Field(**option)))
+
+
+WITH_AN_OPTIONAL_FIELD = [dataclass_with, attrs_class_with, struct_with, model_with]
+
+
+@pytest.mark.parametrize("class_with", WITH_AN_OPTIONAL_FIELD)
+@pytest.mark.parametrize(
+    "option",
+    [
+        *({"default": each} for each in (None, Decimal(0), Carrier.AIR, msgspec.UNSET)),
+        *({"default_factory": each} for each in (list, dict, set, list[int], Page)),
+    ],
+    ids=repr,
+)
+def test_a_deploy_may_add_an_optional_field(idem, class_with, option):
+    before, after = make_dataclass("Order", ["id"]), class_with(**option)
+    for name, key in ("all", None), ("id", lambda order: order.id), ("order", lambda order: order):
+        ship = idem.once(name, key=key)(fresh)
+        assert ship(before(id=1)) == ship(after(id=1))
+    assert spell(after(id=1)) != spell(after(id=1, extra=[1]))
+
+
+@pytest.mark.parametrize("class_with", WITH_AN_OPTIONAL_FIELD)
+def test_another_factory_is_never_called_and_its_value_counts(class_with):
+    numbers = [1, 2]
+    order = class_with(default_factory=lambda: numbers.pop())(id=1)
+    assert b'"extra":2' in spell(order)
+    assert numbers == [1]
+
+
+def test_stored_spellings_of_optional_fields_never_change():
+    assert spell([Page(1.0), Page(2), Patch(name="x"), Patch(name="x", email=None), Event()]) == (
+        b'{"value":[{"Page":{}},{"Page":{"number":2}},{"Patch":{"name":"x"}},'
+        b'{".set":["email"],"Patch":{"email":null,"name":"x"}},'
+        b'{".unset":["id"],"Event":{"id":"00000000-0000-0000-0000-000000000007"}}]}'
+    )
+
+
+def test_an_instance_at_its_defaults_may_be_a_key(idem):
+    ship = idem.once("ship", key=lambda page: ("page", page))(fresh)
+    assert ship(Page()) == ship(Page(1)) != ship(Page(2))
+
+
+def test_a_call_that_0_3_0_refused_has_no_older_spelling():
+    order = struct_with(default=msgspec.UNSET)(id=1)
+    assert spell(order, older=True) == spell(order)
+    assert Arguments(lambda value: None, "ship").identify(partial(print, order), True).older is None

@@ -157,7 +157,7 @@ class Arguments:
     def _chosen(self, key: object, speller: Speller) -> tuple[bytes, str]:
         plain = _decode(self._spelled(key, "key=", speller))
         try:
-            text = _as_text(plain)
+            text = _as_text(plain, speller.classes_at_defaults)
         except LookupError:
             raise self._refusal("Its key is or holds None or an empty value, which makes many calls one") from None
         return encode(text), text if isinstance(text, str) else encode(text).decode()
@@ -203,10 +203,12 @@ def _by_position(signature: inspect.Signature) -> list[str]:
     return [each.name for each in signature.parameters.values() if each.kind < each.VAR_POSITIONAL]
 
 
-def _as_text(key: Any) -> Any:
+def _as_text(key: Any, classes_at_defaults: frozenset[str]) -> Any:
     """An id is the same key as 7 from a message and as "7" from a URL. Raises ``LookupError`` on a missing part."""
     if key in (None, "", [], {}):
         raise LookupError
+    if any(key == {name: {}} for name in classes_at_defaults):  # Page(number=1) lacks nothing if 1 is the default.
+        return key
     if isinstance(key, dict):
-        return {name: _as_text(part) for name, part in key.items()}
-    return [_as_text(part) for part in key] if isinstance(key, list) else str(key)
+        return {name: _as_text(part, classes_at_defaults) for name, part in key.items()}
+    return [_as_text(part, classes_at_defaults) for part in key] if isinstance(key, list) else str(key)

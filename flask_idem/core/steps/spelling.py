@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import decimal
 import sys
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone
 from enum import Enum
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_origin
 from uuid import UUID
 
 import msgspec
 from msgspec import Raw
 
-from .shapes import defaults_of, fields_of, is_model
+from .results import UNFIT
+from .shapes import Default, defaults_of, fields_of, is_model
 
 #: Gives the stand-in for a value that has no form in JSON, or raises ``TypeError``.
 Other = Callable[[Any], Any]
@@ -22,6 +25,10 @@ Other = Callable[[Any], Any]
 encode = msgspec.json.Encoder(order="deterministic").encode
 
 _ALREADY_PLAIN = frozenset({str, int, bool, type(None)})
+_CONSTANT_FACTORIES: tuple[Any, ...] = (
+    *(list, tuple, set, frozenset, deque, dict, OrderedDict, defaultdict, Counter),
+    *(str, bytes, bytearray, bool, int, float, decimal.Decimal, timedelta),
+)
 _UNROUNDED = decimal.Context(decimal.MAX_PREC, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
 
 
@@ -30,6 +37,8 @@ class Speller:
 
     #: Whether one of them held an instance with fields. Only then can ``OlderSpeller`` give other bytes.
     has_met_fields = False
+    #: The names of the classes of those instances that hold something, but are spelled with no field.
+    classes_at_defaults: frozenset[str] = frozenset()
 
     def plain(self, value: Any, other: Other) -> Any:
         """The value in JSON's terms. Values that are equal, or that a queue turns into one another, come out the same.
@@ -98,16 +107,41 @@ class Speller:
     def _instance(self, instance: Any, values: dict[str, Any], other: Other) -> dict[str, Any]:
         """With its class, since Created(7) is not Deleted(7).
 
-        A model also lists which of its optional fields were set and which were not. 0.3.0 wrote no such lists,
-        so a model that has one is never taken for another that 0.3.0 spelled.
+        A field at its constant default is left out, so that a deploy can add one, unless a model says that it was set.
+        A model also lists which of its remaining optional fields were set and which were not. 0.3.0 wrote no such
+        lists, so a model that has one is never taken for another that 0.3.0 spelled.
         """
         kind: Any = type(instance)
-        fields = {name: self.plain(value, other) for name, value in values.items()}
+        defaults = defaults_of(kind)
+        were_set = instance.model_fields_set if is_model(kind) else ()
+        fields = {}
+        for name, value in values.items():
+            default = defaults.get(name) if name not in were_set else None
+            # This comes before the spelling, which a default such as msgspec.UNSET does not have.
+            if default is not None and default.factory is None and value is default.value:
+                continue
+            plain = self.plain(value, other)
+            if default is None or encode(plain) != self._spelled_default(default, other):
+                fields[name] = plain
+        if not fields and any(value is not None for value in values.values()):
+            self.classes_at_defaults |= {kind.__name__}
         spelled: dict[str, Any] = {kind.__name__: fields}
         if is_model(kind):
-            for name in sorted(fields.keys() & defaults_of(kind).keys()):
-                spelled.setdefault(".set" if name in instance.model_fields_set else ".unset", []).append(name)
+            for name in sorted(fields.keys() & defaults.keys()):
+                spelled.setdefault(".set" if name in were_set else ".unset", []).append(name)
         return spelled
+
+    def _spelled_default(self, default: Default, other: Other) -> bytes | None:
+        """``None`` where the default is not known to be constant, or has no spelling."""
+        factory = get_origin(default.factory) or default.factory
+        if factory is None:
+            with suppress(*UNFIT, ArithmeticError):
+                return encode(self.plain(default.value, other))
+        elif factory in _CONSTANT_FACTORIES:
+            return encode(self.plain(factory(), other))
+        elif isinstance(factory, type) and (fields_of(factory) is not None or is_model(factory)):
+            return encode({factory.__name__: {}})  # An instance with each field at its own default.
+        return None
 
 
 class OlderSpeller(Speller):
