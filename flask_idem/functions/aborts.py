@@ -13,7 +13,7 @@ from ..web.handlers import is_abort
 from ..web.responses import revive, serialise
 
 # No result begins so, and version 0.3.0 can't decode it as one.
-_MARK = b"\xc1\xc1"
+_MARK = b"\xc1abort"
 
 
 def status_of_abort(error: Any) -> int | None:
