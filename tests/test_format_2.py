@@ -3,14 +3,17 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from decimal import Decimal
 from uuid import UUID
 
 import flask_login
 import pytest
 from flask import Flask, redirect, request, session
+from freezegun import freeze_time
 
 from flask_idem import Idempotency, IdempotencyError, current_claim, from_form, idempotent, step
+from flask_idem.core.record import unpack
 from flask_idem.stores import MemoryStore
 
 from .test_format import CASES, GOLDEN, RECORDS, call
@@ -67,6 +70,12 @@ def user_token(store, first):
 class Payment:
     id: UUID
     amount: Decimal
+
+
+def on_the_day_of(store):
+    """A step that was cut off is repeated only for 23 hours."""
+    created = max(record.created for _, entry in store.scan("") if (record := unpack(entry.value)))
+    return freeze_time(datetime.fromtimestamp(created, timezone.utc))
 
 
 def steps(store, first):
@@ -141,4 +150,6 @@ SCENARIOS = {
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_what_is_new_in_format_2(scenario):
-    assert scenario(golden_store(scenario.__name__), first=False) == SCENARIOS[scenario]
+    store = golden_store(scenario.__name__)
+    with on_the_day_of(store):
+        assert scenario(store, first=False) == SCENARIOS[scenario]

@@ -14,7 +14,7 @@ from flask_idem import current_claim, idempotent, step
 from flask_idem.stores import MemoryStore
 
 from .test_format import CASES, GOLDEN, RECORDS, call
-from .test_format_2 import FERNET_KEY, corrected_form, never, shop
+from .test_format_2 import FERNET_KEY, corrected_form, never, on_the_day_of, shop
 from .test_format_2 import SCENARIOS as EARLIER_SCENARIOS
 from .web.helpers import UUID_KEY, fate, send
 
@@ -62,8 +62,14 @@ def workflow(store, first):
     def checkout(item: Item, amount: Decimal = Decimal("1.50")) -> list[str]:
         return [item.name, type(pay(amount)).__name__, mail(item.name)]
 
-    resumed = [] if first else [(key.state, key.arguments) for key in app.idem.resume(now=True)]
+    resumed = [] if first else [resume_by_name(app, key) for key in app.idem.keys("unknown") if key.arguments]
     return resumed, send(app.test_client()).json
+
+
+def resume_by_name(app, key):
+    """Its caller saw it fail, so no resumer would take it unasked."""
+    [after] = app.idem.resume(key)
+    return after.state, key.arguments
 
 
 def stuck_workflow(store, first):
@@ -128,4 +134,6 @@ SCENARIOS[corrected_form] = ["replayed", "replayed"], {"basket": [1]}
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_what_format_3_stores(scenario):
-    assert scenario(golden_store(scenario.__name__), first=False) == SCENARIOS[scenario]
+    store = golden_store(scenario.__name__)
+    with on_the_day_of(store):
+        assert scenario(store, first=False) == SCENARIOS[scenario]

@@ -27,7 +27,7 @@ def report(data: object, text: str, as_json: bool) -> None:
 
 
 def as_lines(row: Row) -> str:
-    return "\n".join(f"{name:15}{_cell(value)}" for name, value in row.items())
+    return "\n".join(f"{name:18}{_cell(value)}" for name, value in row.items())
 
 
 def print_array(rows: Iterable[Row]) -> None:

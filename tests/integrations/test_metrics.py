@@ -21,7 +21,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
-from flask_idem import ConfigurationError, Idempotency, idempotent
+from flask_idem import ConfigurationError, Idempotency, WorkflowPending, idempotent, step
 from flask_idem.contrib import census, opentelemetry, prometheus
 from flask_idem.stores import MemoryStore
 from flask_idem.testing import crash, store_down
@@ -211,11 +211,11 @@ def test_resumed_workflows_and_those_that_wait_for_a_person_are_counted(watch):
     idem = Idempotency(app := Flask("shop"), store="memory://")
     scrape = watch(app)
 
-    @idem.workflow("job", max_attempts=2)
+    @idem.workflow("job", max_attempts=1)
     def job(number: int) -> None:
-        raise ConnectionError
+        step(lambda: 1 / 0, name="fail", repeatable=True)()
 
-    with pytest.raises(ConnectionError):
+    with pytest.raises(WorkflowPending):
         job(1)
     idem.resume(now=True)
     found = wait_until(lambda: (found := scrape()).get("stuck_workflows") == [1] and found)

@@ -1,8 +1,6 @@
 """Workers of earlier releases beside today's, on one store, as in a rolling deploy or a rollback."""
 
 import http.client
-import shutil
-import subprocess
 from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -13,21 +11,12 @@ import pytest
 
 from tests.support.gunicorn import ROOT
 from tests.support.processes import wait_until
+from tests.support.releases import RELEASES, code_of
 
 from .fleets import exchange, final_reply, new_key, post, race, runs_of, workers
 
-RELEASES = {"0.1.0": "5794615", "0.2.0": "b753a5c"}
 SERVERS = {"redis": "redis", "memcached": "memcached", "postgresql": "postgres", "mariadb": "mariadb"}
 UNREADABLE = (409, "response_unavailable")
-
-
-def code_of(release, tmp_path_factory):
-    folder, commit = tmp_path_factory.mktemp("release"), RELEASES[release]
-    command = ["git", "-C", ROOT, "archive", "-o", folder / "code.tar", commit, "flask_idem"]
-    if not shutil.which("git") or subprocess.run(command, capture_output=True, check=False).returncode:
-        pytest.skip(f"needs a git clone with the commit {commit}")
-    subprocess.run(["tar", "-xf", "code.tar"], cwd=folder, check=True)
-    return folder
 
 
 @pytest.fixture(scope="module", params=RELEASES)

@@ -168,7 +168,7 @@ def test_two_steps_may_share_a_name_and_a_call_may_repeat_it(shop):
 
 @pytest.mark.parametrize("when", ["inside", "after"])
 def test_a_retry_in_another_order_pays_nobody(shop, caplog, when):
-    orders = [["bob", "ann"], ["ann", "bob"]]
+    orders = [["bob", "ann"], ["bob", "ann"], ["ann", "bob"]]
     pay = step(lambda who: shop.ran.append(who), name="pay", repeatable=True)
     app = shop(lambda: [pay(who) for who in orders.pop()])
     with crash(app, when, pay):

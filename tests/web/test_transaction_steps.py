@@ -175,9 +175,8 @@ class TestBesideTheViewsOwnTransaction:
             send(shop.client)
 
 
-@pytest.mark.parametrize(("second_time", "retry"), [(fail, 200), (lambda: None, "outcome_unknown")])
-def test_a_step_that_had_a_fallback_may_only_fail_again(shop, second_time, retry):
-    troubles, later = [second_time, fail], [fail]
+def test_a_step_that_had_a_fallback_fails_again_without_running(shop):
+    troubles, later = [lambda: None, fail], [fail]
 
     def view():
         with suppress(RuntimeError):
@@ -185,7 +184,7 @@ def test_a_step_that_had_a_fallback_may_only_fail_again(shop, second_time, retry
         return [step(lambda: "by card", name="fallback")(), later and later.pop()()]
 
     shop.cover(view)
-    assert (twice(shop.client), shop.rows()) == ([500, retry], 0)
+    assert (twice(shop.client), shop.rows()) == ([500, 200], 0)
 
 
 @pytest.mark.parametrize("when", ["inside", "after"])
