@@ -81,7 +81,7 @@ def test_in_a_resumer_the_workflows_own_exception_is_one_more_failed_attempt(mar
     assert not market.key("pay").failure_was_seen
 
 
-@pytest.mark.parametrize("stop", [lambda: abort(402, "No funds"), lambda: abort(make_response("No funds", 402))])
+@pytest.mark.parametrize("stop", [lambda: abort(403, "No funds"), lambda: abort(make_response("No funds", 403))])
 def test_an_abort_ends_the_workflow_and_its_retry_gets_it_too(market, stop):
     reserve = market.step("reserve")
     pay = market.idem.workflow("pay")(lambda order: reserve() and stop())
@@ -89,9 +89,9 @@ def test_an_abort_ends_the_workflow_and_its_retry_gets_it_too(market, stop):
         with pytest.raises(HTTPException) as aborted:
             pay(1)
         response = aborted.value.get_response()
-        assert (response.status_code, b"No funds" in response.get_data()) == (402, True)
+        assert (response.status_code, b"No funds" in response.get_data()) == (403, True)
     key = market.key("pay")
-    assert (key.state, key.status, key.result, market.calls["reserve"]) == ("done", 402, None, 1)
+    assert (key.state, key.status, key.result, market.calls["reserve"]) == ("done", 403, None, 1)
 
 
 def test_except_exception_does_not_catch_a_pending_workflow(market, caplog):
@@ -296,7 +296,7 @@ def test_a_first_write_that_fails_is_a_503_that_the_view_cannot_catch(market):
 
 
 @pytest.mark.parametrize(
-    "ending", [lambda: "declined", lambda: 1 / 0, lambda: abort(402)], ids=["result", "own", "abort"]
+    "ending", [lambda: "declined", lambda: 1 / 0, lambda: abort(403)], ids=["result", "own", "abort"]
 )
 @pytest.mark.parametrize("has_steps", [False, True])
 def test_an_ending_that_the_store_cannot_confirm_is_pending(market, ending, has_steps):
