@@ -32,6 +32,7 @@ _NO_INIT_APP = "idem.cover(...) was called, but idem.init_app(app) never was."
 class Apps:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
+        self.functions: dict[str, Any] = {}
         #: An ordered set, oldest first.
         self._runtimes: WeakKeyDictionary[Runtime, None] = WeakKeyDictionary()
         #: What no app could take. It becomes the next app's own.
@@ -56,7 +57,7 @@ class Apps:
         own = app.extensions[_OWN] = self._waiting | _own(app) | keywords
         self._waiting = {}
         request_started.disconnect(self._require_init_app)
-        runtime = Runtime(app, {**self._options, **options}, [])
+        runtime = Runtime(app, {**self._options, **options}, [], self.functions)
         for what, value in (self._latest | self._latest_by_name[app.name] | own).items():
             _give(runtime, what, value)
         self._runtimes[runtime] = None

@@ -14,7 +14,7 @@ import flask
 
 from .core.claim import ClaimLostError
 from .core.run import Run
-from .core.steps.call import key_for, step_of
+from .core.steps.call import is_patched, key_for, step_of
 from .errors import ConfigurationError, IdempotencyError
 from .stores.base import StoreError, Work
 
@@ -129,6 +129,22 @@ class CurrentClaim:
         _require_context("derive_key")
         run = run_to_protect("current_claim.derive_key()")
         return key_for(run, name) if run else str(uuid4())
+
+    def patched(self, name: str) -> bool:
+        """Whether this run takes the new way of a change to its steps::
+
+            if current_claim.patched("fraud-check"):
+                check_for_fraud(order)
+
+        It is ``False`` only for a run that began a step beyond this place before the change was deployed. The first
+        answer for a name holds throughout the run. Delete the ``if`` once the older runs are over.
+
+        :raises StepError: It was called inside a step, whose code may change freely.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"patched() takes the name of a change, as text, not {name!r}.")
+        run = current_run()
+        return run is None or is_patched(run, name)
 
 
 current_claim = CurrentClaim()

@@ -14,9 +14,11 @@ from .core.flows import around
 from .core.keeper import flush_at_exit
 from .core.shutdown import before_sigterm
 from .errors import ConfigurationError
+from .functions.crew import Crew
 from .functions.keys import KeyRecord
 from .functions.once import Once
 from .functions.operations import Operations
+from .functions.registry import register
 from .functions.resuming import Resumer
 from .functions.workflows import MAX_ATTEMPTS, Workflow
 from .options import AppOptions, FunctionOptions, ViewOptions, parse_options, without_app_wide
@@ -128,13 +130,15 @@ class Idempotency:
         :param options: Those of :doc:`options` that apply to functions. ``fingerprint`` and ``recover`` functions are
             given the call's arguments.
         :raises IdempotencyError: From a call that can neither run nor have the first result.
-        :raises ConfigurationError: From a call whose key holds ``None``, or whose arguments can't be compared.
+        :raises ConfigurationError: From a call whose key holds ``None``, or whose arguments can't be compared. At
+            once, if another function has this name.
         :raises ResultError: From a call whose result can't be encoded. It counts as run.
         """
         _check_name_and_key("once", name, key)
 
         def decorate(function: F) -> F:
             once = Once(function, name, key, dict(options), self._apps.current)
+            register(self._apps.functions, once)
             return around(once.function, once.flow)  # type: ignore[return-value]
 
         return decorate
@@ -164,20 +168,26 @@ class Idempotency:
 
         def decorate(function: F) -> F:
             workflow = Workflow(function, name, key, dict(options), self._apps.current, max_attempts)
+            register(self._apps.functions, workflow)
             return around(workflow.function, workflow.flow)  # type: ignore[return-value]
 
         return decorate
 
-    def resume(self, key: str | KeyRecord | None = None, *, now: bool = False) -> list[KeyRecord]:
+    def resume(self, key: str | KeyRecord | None = None, *, now: bool = False, concurrency: int = 1) -> list[KeyRecord]:
         """Make one attempt at each workflow that failed or whose worker died: ``idem.resume()``.
 
-        :param key: Only this one, and at once.
+        :param key: Only this one, and at once. It gets an attempt even if it is stuck, unless a step was cut off.
         :param now: Leave no pause after a workflow's last attempt.
+        :param concurrency: How many attempts to make at once, each on a thread.
         :returns: The record of each one that was tried, as it then stands.
         :raises KeyStateError: That key is missing, or is no workflow.
         :raises NotImplementedError: There is no ``key``, and the store can't list its keys, as memcached can't.
         """
-        return list(Resumer(self._apps.current()).resume(key, now=now))
+        resumer = Resumer(self._apps.current())
+        records: list[KeyRecord] = []
+        with Crew(concurrency, records.append) as crew:
+            crew.start(resumer.due_jobs(now=now) if key is None else resumer.named_jobs(key))
+        return records
 
     def keys(self, state: str | None = None) -> Iterator[KeyRecord]:
         """The live keys, in no order: ``for key in idem.keys("unknown"): ...``. It goes through the whole store.
@@ -198,7 +208,8 @@ class Idempotency:
     def settle(self, id: str | KeyRecord, response: Any, *, step: str | None = None) -> None:
         """Make an unknown key done, so that its retries get this answer: ``idem.settle(id, ({"paid": True}, 201))``.
 
-        :param id: The key's id, or its record. With the record, nothing happens if the key has changed since.
+        :param id: The key's id, or its record. With the record, nothing happens if the key has changed since, and
+            no resumer carries on a workflow whose caller has seen it fail.
         :param response: Anything that a view may return. For a function's key or a step, its result.
         :param step: Settle only this step, which was cut off. A retry or a resumer then does the remaining ones.
         :raises KeyStateError: The key is missing, running or done, or changed meanwhile.
@@ -208,7 +219,8 @@ class Idempotency:
     def release(self, id: str | KeyRecord) -> None:
         """Let the next retry run: ``idem.release(id)``. Finished steps stay finished, and one that was cut off runs.
 
-        :param id: The key's id, or its record. With the record, nothing happens if the key has changed since.
+        :param id: The key's id, or its record. With the record, nothing happens if the key has changed since, and
+            no resumer carries on a workflow whose caller has seen it fail.
         :raises KeyStateError: The key is missing, running or done, or changed meanwhile.
         """
         self._operations().release(id)

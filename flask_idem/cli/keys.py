@@ -82,7 +82,7 @@ def settle_command(
         headers["Content-Type"] = "application/json"
     try:
         Operations(runtime).settle(
-            key, _parsed(data) if step or key.method == METHOD else (data, status, headers), step
+            key, _parsed(data) if step or key.method == METHOD else (data, status, headers), step, by_name=True
         )
     except (ResultError, ValueError) as error:
         raise click.ClickException(str(error)) from error
@@ -100,7 +100,7 @@ def release_command(runtime: Runtime, id: str, yes: bool, force: bool, as_json: 
         raise click.ClickException("It is still running. Wait for it to end, or pass --force.")
     if not yes:
         click.confirm(f"{as_lines(as_row(key))}\nThe next retry will run again. Release it?", abort=True, err=True)
-    Operations(runtime).release(key, force=force)
+    Operations(runtime).release(key, force=force, by_name=True)
     report({"released": key.id}, f"Released {key.id}.", as_json)
 
 

@@ -5,62 +5,121 @@ from __future__ import annotations
 import json
 import signal
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 
 import click
 
 from ..core.outages import summarise
-from ..errors import KeyStateError
+from ..functions.crew import Crew, Job
+from ..functions.keys import KeyRecord
+from ..functions.operations import Operations
 from ..functions.resuming import Resumer
 from ..stores.base import can_list
 from ..web.runtime import Runtime
+from .dry_run import dry_run
 from .group import command
 from .output import as_row, printable
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_NAP_SECONDS = 0.1
+_NAMED_KEYS = 10
 
 
 @command
 @click.argument("id", required=False)
 @click.option("--now", is_flag=True, help="Leave no pause after a workflow's last attempt.")
-@click.option("--watch", is_flag=True, help="Keep looking for work until SIGTERM.")
-@click.option("--interval", type=click.FloatRange(0.01), default=5.0, show_default=True, help="Seconds between looks.")
-def resume_command(runtime: Runtime, id: str | None, now: bool, watch: bool, interval: float, as_json: bool) -> None:
-    """Make one attempt at each workflow that failed or whose worker died, or at the one with this id.
+@click.option("--watch", is_flag=True, help="Keep looking for work until SIGTERM or SIGINT.")
+@click.option("--interval", type=click.FloatRange(0.01), default=0.5, show_default=True, help="Seconds between looks.")
+@click.option("--concurrency", type=click.IntRange(1), default=4, show_default=True, help="Attempts at once.")
+@click.option("--stuck", is_flag=True, help="Make one more attempt at each stuck workflow, where that is safe.")
+@click.option("--dry-run", "is_dry_run", is_flag=True, help="List the open workflows that this code would not fit.")
+@click.option("--workflow", metavar="NAME", help="With --stuck or --dry-run: only the workflows of this name.")
+def resume_command(
+    runtime: Runtime,
+    id: str | None,
+    now: bool,
+    watch: bool,
+    interval: float,
+    concurrency: int,
+    stuck: bool,
+    is_dry_run: bool,
+    workflow: str | None,
+    as_json: bool,
+) -> None:
+    """Make one attempt at each workflow that is due, or at the one with this id.
 
     It fails while any workflow waits for a person.
     """
-    stopping = threading.Event()
-
-    def make_attempts() -> Resumer:
-        resumer = Resumer(runtime)
-        for key in resumer.resume(id, now=now):
-            outcome = "finished" if key.state == "done" else f"failed ({key.failure or key.state})"
-            line = printable(f"{key.path} {key.id}: attempt {key.attempt} {outcome}")
-            click.echo(json.dumps(as_row(key)) if as_json else line)
-            if stopping.is_set():
-                break
-        return resumer
-
+    if [id is not None, watch, stuck, is_dry_run].count(True) > 1:
+        raise click.UsageError("Give only one of an id, --watch, --stuck and --dry-run.")
+    if workflow is not None and not (stuck or is_dry_run):
+        raise click.UsageError("--workflow goes with --stuck or --dry-run.")
     if id is None and not can_list(runtime.keyspace.store):
         raise click.ClickException(
             "This store can't list its keys. Take the id from a log line or an event, and use: flask idem resume ID"
         )
-    if watch:
-        signal.signal(signal.SIGTERM, lambda *_: stopping.set())  # The attempt that is under way may finish.
-        _keep_looking(make_attempts, stopping, interval)
-    elif stuck := list(make_attempts().stuck()):
-        raise click.ClickException(f"Waiting for a person: {', '.join(key.id for key in stuck)}")
+    if is_dry_run:
+        return dry_run(runtime, workflow, as_json)
+
+    resumer = Resumer(runtime)
+    with _stopping_on_a_signal(resumer), Crew(concurrency, partial(_print_attempt, as_json)) as crew:
+        if watch:
+            return _keep_looking(lambda: crew.start(resumer.due_jobs(now=now)), resumer, interval)
+        jobs: Iterable[Job] = resumer.stuck_jobs(workflow) if stuck else resumer.due_jobs(now=now)
+        crew.start(jobs if id is None else resumer.named_jobs(id))
+    waiting = resumer.stuck_keys() if id is None else filter(None, [Operations(runtime).key(id)])
+    _fail_for([key for key in islice(waiting, _NAMED_KEYS + 1) if key.is_stuck])
 
 
-def _keep_looking(make_attempts: Callable[[], object], stopping: threading.Event, interval: float) -> None:
+def _print_attempt(as_json: bool, key: KeyRecord) -> None:
+    outcome = "finished" if key.state == "done" else f"failed ({key.failure or key.state})"
+    click.echo(
+        json.dumps(as_row(key)) if as_json else printable(f"{key.path} {key.id}: attempt {key.attempt} {outcome}")
+    )
+
+
+def _fail_for(stuck: list[KeyRecord]) -> None:
+    lines = [printable(f"  {key.path} {key.id}: {key.stuck_reason}") for key in stuck[:_NAMED_KEYS]]
+    if len(stuck) > _NAMED_KEYS:
+        lines.append("  and more. See them all with: flask idem list --state unknown")
+    if lines:
+        raise click.ClickException("\n".join(["Waiting for a person:", *lines, "Next: flask idem show ID"]))
+
+
+@contextmanager
+def _stopping_on_a_signal(resumer: Resumer) -> Iterator[None]:
+    """The first signal lets the running steps finish, and a second ends the process at once."""
+
+    def stop(*_: object) -> None:
+        resumer.stop()
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+
+    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _keep_looking(look: Callable[[], None], resumer: Resumer, interval: float) -> None:
     is_down = False
-    while not stopping.is_set():
+    while not resumer.is_stopping:
         try:
-            make_attempts()
+            look()
             is_down = False
-        except (KeyStateError, BrokenPipeError):
+        except BrokenPipeError:
             raise
         except Exception as error:
             if not is_down:
                 click.echo(f"The store failed, and will be tried again: {summarise(error)}", err=True)
             is_down = True
-        stopping.wait(interval)
+        next_look = time.monotonic() + interval
+        while not resumer.is_stopping and (time_left := next_look - time.monotonic()) > 0:
+            time.sleep(min(time_left, _NAP_SECONDS))

@@ -81,9 +81,13 @@ def count_unknown(app: Flask) -> Count | None:
 def _recount(runtime: Runtime, name: str) -> None:
     with _logging_failure():
         began = time.monotonic()
-        keys = [(key.created.timestamp(), key.is_stuck) for key in Operations(runtime).keys("unknown") if key.created]
-        since = min((created for created, _ in keys), default=None)
-        count = Count(len(keys), since, time.monotonic() - began, sum(is_stuck for _, is_stuck in keys))
+        times = []
+        stuck = 0
+        for key in Operations(runtime).in_doubt():
+            stuck += key.is_stuck and key.arguments is not None
+            if key.state == "unknown" and key.created:
+                times.append(key.created.timestamp())
+        count = Count(len(times), min(times, default=None), time.monotonic() - began, stuck)
         # This also writes over another worker's turn, or a first count that outlasts its own would always be lost.
         store = runtime.keyspace.store
         if entry := store.read(name):

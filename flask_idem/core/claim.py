@@ -157,6 +157,8 @@ class Claim(Opaque):
         keeper.leases.add(self)
         if self.renew_at < keeper.wake_at:
             keeper.alarm.set()
+        if not self.keyspace.store.expires_records:
+            self.keyspace.sweeper.nudge()
         return verdict
 
     def _try_to_acquire(self) -> Verdict | None:

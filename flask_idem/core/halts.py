@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+#: The fixes that several kinds of misfit share.
+PATCH_IT = "Keep the old way for open runs, and put the change under `if current_claim.patched('a-name'):`."
+KEEP_TYPES = "Keep the old type, fields and parameters until the open runs are over, and give each new one a default."
+RESTORE_KEY = "Put the old key back among IDEM_ENCRYPTION_KEYS."
+
 
 class Halt(BaseException):
     """The attempt can't go on. Its caller gets a refusal with this reason."""
@@ -14,15 +19,17 @@ class Halt(BaseException):
 class Misfit(Halt):
     """The code does not fit the saved steps. Nothing is harmed, and other code may fit them again."""
 
-    def __init__(self, detail: str) -> None:
+    def __init__(self, detail: str, fix: str) -> None:
         super().__init__("outcome_unknown", detail)
+        #: What the developer can do about it.
+        self.fix = fix
 
 
 class Postponed(Halt):
-    """A step has raised within its ``retry_for``, which has ``time_left`` seconds to go."""
+    """The run is left to a later attempt, which should come within ``time_left`` seconds, as for ``retry_for``."""
 
-    def __init__(self, step: str, time_left: float) -> None:
-        super().__init__("in_progress", f"The step {step!r} failed, and is to be tried again.")
+    def __init__(self, detail: str, time_left: float) -> None:
+        super().__init__("in_progress", detail)
         self.time_left = time_left
 
 

@@ -10,6 +10,7 @@ from uuid import UUID
 from msgspec.structs import replace
 
 from ..stores.base import Store
+from .agenda import STUCK_OFFSET, Agenda
 from .digests import digest, frame
 from .outages import Outages
 from .record import Step
@@ -22,9 +23,8 @@ class Keyspace:
         self.store = store
         self.prefix = f"{prefix}:"
         self.secret = secret
-        #: The store's two agendas: the workflows that resumers look at, and those that they have found stuck.
-        self.due = f"{self.prefix}d:"
-        self.stuck = f"{self.prefix}s:"
+        self.due = Agenda(store, f"{self.prefix}d:")
+        self.stuck = Agenda(store, f"{self.prefix}s:", STUCK_OFFSET)
         #: For responses and results, if the app has encryption keys.
         self.cipher = cipher
         self.sweeper = Sweeper(store)

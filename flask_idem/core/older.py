@@ -7,7 +7,7 @@ from .record import Progress, Record, unpack
 
 def progress_of(record: Record, max_attempts: int = 1) -> Progress:
     """Version 0.3.0 kept none, and gave every exception to the workflow's caller."""
-    return record.progress or Progress(max_attempts, is_seen=record.failure is not None)
+    return record.progress or Progress(max_attempts, is_seen=record.failure is not None and record.state != "released")
 
 
 def is_older_copy(value: bytes, own: Record) -> bool:

@@ -53,11 +53,13 @@ class Progress(msgspec.Struct, array_like=True, gc=False):
     #: How many they have made. The pause grows with this.
     resumes: int = 0
     #: The pause is over once the store says that this little of the record's life is left.
-    due_at: float = math.inf
+    due_below: float = math.inf
     #: A caller has seen the workflow fail, so no resumer carries on.
     is_seen: bool = False
     #: The reason for which a resumer has reported it as stuck.
     reported: str | None = None
+    #: The attempt under way has lasted too long.
+    is_slow: bool = False
 
 
 class Record(Summary):
@@ -100,6 +102,8 @@ class Record(Summary):
     progress: Progress | None = None
     #: What stopped the last attempt, in a sentence. In a record that is not unknown, it is code that does not fit.
     obstacle: str | None = None
+    #: The answer of ``patched()`` for each name.
+    patches: dict[str, bool] | None = None
 
     @property
     def is_workflow(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 from weakref import WeakSet
@@ -13,7 +14,7 @@ from ..stores.base import StoreError
 from .claim import Answer, Claim
 from .endings import GIVE_BACK, HOLD, STORE, Effect, Ending, Fate, fate_of
 from .errors import StepError
-from .halts import Halt, Misfit
+from .halts import PATCH_IT, Halt, Misfit
 from .opaque import Opaque
 from .record import encode
 from .steps.log import StepLog
@@ -59,6 +60,10 @@ class Body(Opaque, kw_only=True, weakref=True):
         self._has_used_nameless_key = True
 
 
+def _go_ahead(run: Run) -> None:
+    """Nothing stands before the steps of an ordinary run."""
+
+
 class Run(Body):
     claim: Claim
     #: The app's ``recover`` function is to say what an earlier attempt did.
@@ -73,12 +78,16 @@ class Run(Body):
     halt: BaseException | None = None
     #: Why no further step begins. The code may still catch this and answer.
     barred_by: BaseException | None = None
+    #: The exception that its caller was handling when it began.
+    handled_by_caller: BaseException | None = None
     #: The outermost step that is running, for a thread that it has started.
     open_step: Any = None
     #: A step's transaction is open. A write to the claim from outside it would block, or keep it from committing.
     in_transaction: bool = False
     #: Only a run with steps has one.
     log: StepLog | None = None
+    #: Is called before any step runs, and may stop the run. Resumers and dry runs set it.
+    before_step: Callable[[Run], None] = _go_ahead
 
     def __post_init__(self) -> None:
         claim = self.claim
@@ -87,8 +96,6 @@ class Run(Body):
             RESUMABLE.add(self)
         if claim.terms.resumable or claim.history:
             self.log = StepLog(claim)
-        if not claim.keyspace.store.expires_records:
-            claim.keyspace.sweeper.nudge()
 
     @property
     def root(self) -> str:
@@ -198,7 +205,7 @@ class Run(Body):
         """If it ended now, whether that would be before a step that an earlier attempt took."""
         if self.log is None or self.is_recovering or self.is_cleared or (step := self.log.missed_step) is None:
             return None
-        return Misfit(f"The code ended before the step {step.name!r}, which an earlier attempt took.")
+        return Misfit(f"The code ended before the step {step.name!r}, which an earlier attempt took.", PATCH_IT)
 
     def end(self, ending: Ending, answer: Answer, error: BaseException | None = None) -> Fate | None:
         """Raises ``StoreError`` if the run's transaction did not commit."""
@@ -272,7 +279,8 @@ class Run(Body):
 
     def _let_go(self) -> None:
         self.has_ended = True
-        self.barred_by = None  # An exception's traceback leads back to this run, and would keep its request in memory.
+        # An exception's traceback leads back to this run, and would keep its request in memory.
+        self.barred_by = self.handled_by_caller = None
         if self.log is not None:
             self.log.last_failure = None
             RESUMABLE.discard(self)

@@ -14,12 +14,15 @@ The caller is told the truth because ``OPEN`` is the only state that a resumer t
 from __future__ import annotations
 
 import enum
+import logging
+import time
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from ..stores.base import StoreError, can_list
+from ..stores.base import StoreError
+from .agenda import AT_ONCE
 from .claim import WINS, Answer, Claim, ClaimLostError, Verdict
 from .endings import Fate
 from .halts import Postponed
@@ -27,12 +30,14 @@ from .older import progress_of
 from .record import Progress, Record
 from .run import Run
 
+logger = logging.getLogger("flask_idem")
+
 FIRST_PAUSE = 10.0
 LONGEST_PAUSE = 3600.0
-#: A delay that has passed by any store's clock, however it rounds.
-AT_ONCE = -1.0
+#: An attempt that lasts this many leases may be hanging.
+SLOW_LEASES = 10
 
-StuckReason = Literal["cut_off", "failed", "max_attempts", "misfit"]
+StuckReason = Literal["cut_off", "failed", "max_attempts", "misfit", "slow"]
 
 
 class Ending(enum.Enum):
@@ -40,7 +45,7 @@ class Ending(enum.Enum):
     ANSWER = enum.auto()
     #: A repeatable or transaction step's uncaught exception, a lost lease, or a store that failed.
     SETBACK = enum.auto()
-    #: A step failed within its ``retry_for``, or a workflow inside this one is still being tried.
+    #: A step failed within its ``retry_for``, or a function that this one calls is still being tried.
     POSTPONED = enum.auto()
     #: The code does not fit the saved steps.
     MISFIT = enum.auto()
@@ -85,12 +90,12 @@ TABLE = {
 def why_stuck(record: Record) -> StuckReason | None:
     """For an open workflow with no attempt under way. A resumer still tries a misfit, and leaves the others alone."""
     progress = progress_of(record)
-    if record.state == "released":
-        return None
     if record.state == "unknown":
         return "cut_off"
     if progress.is_seen:
         return "failed"
+    if record.state == "released":
+        return None
     if record.obstacle:
         return "misfit"
     return "max_attempts" if progress.attempts_left < 1 else None
@@ -108,7 +113,7 @@ class WorkflowClaim(Claim, kw_only=True):
     """
 
     max_attempts: int
-    _appointment: bytes = b""
+    _appointment: bytes | None = None
 
     @property
     def by_resumer(self) -> bool:
@@ -122,22 +127,24 @@ class WorkflowClaim(Claim, kw_only=True):
     @property
     def pause(self) -> float:
         """The seconds after each write at which a resumer may take over."""
-        return self.terms.life - self.progress.due_at
+        return self.terms.life - self.progress.due_below
 
     def shorten_pause(self, seconds: float) -> None:
-        self.progress.due_at = self.terms.life - min(self.pause, seconds)
+        self.progress.due_below = self.terms.life - min(self.pause, seconds)
 
     def acquire(self) -> Verdict:
-        self.record.progress = Progress(self.max_attempts, due_at=self.terms.life - FIRST_PAUSE)
+        self.record.progress = Progress(self.max_attempts, due_below=self.terms.life - FIRST_PAUSE)
         self._schedule(min(self.terms.lease, FIRST_PAUSE))
         verdict = super().acquire()
         if verdict not in WINS and self.found and self.found.state == "done":
             self._unschedule()
+        elif verdict == "unknown":  # A caller who keeps retrying must not keep a resumer from reporting it.
+            self._schedule(AT_ONCE)
         return verdict
 
     def successor_of(self, found: Record) -> Record:
         """A resumer's attempt is counted as it begins, since it may kill its process."""
-        progress = replace(progress_of(found, self.max_attempts), is_seen=False)
+        progress = replace(progress_of(found, self.max_attempts), is_seen=False, is_slow=False)
         if found.state == "released":
             progress.attempts_left = max(progress.attempts_left, 1)
         if self.by_resumer:
@@ -145,11 +152,14 @@ class WorkflowClaim(Claim, kw_only=True):
             progress.attempts_left -= 1
         if not (self.by_resumer and found.obstacle):  # A misfit is reported once, however often it is tried.
             progress.reported = None
-        progress.due_at = self.terms.life - pause_after(progress.resumes)
+        progress.due_below = self.terms.life - pause_after(progress.resumes)
         arguments = found.arguments or self.record.arguments
         return replace(super().successor_of(found), progress=progress, arguments=arguments)
 
     def renew(self) -> None:
+        if not self.progress.is_slow and time.monotonic() > self._won_at + SLOW_LEASES * self.terms.lease:
+            self.progress.is_slow = True
+            logger.error("%s has been running for %d leases, and may be hanging.", str(self.listener), SLOW_LEASES)
         super().renew()
         if not self.has_ended:
             with suppress(StoreError):
@@ -166,19 +176,17 @@ class WorkflowClaim(Claim, kw_only=True):
             return
         with suppress(StoreError):  # The appointment then stays, and the resumer that keeps it tidies up.
             self.rewrite_pages(self.terms.pointer_life)
-            if self.record.attempt > 1 and can_list(self.store):
-                self.call("delete", self.store.unschedule, self.keyspace.stuck, self.name)
+            if self.record.attempt > 1:
+                self.call("delete", self.keyspace.stuck.remove, self.name)
             self._unschedule()
 
     def _schedule(self, delay: float) -> None:
-        store = self.keyspace.store
-        if can_list(store):
-            self._appointment = self.call("insert", store.schedule, self.keyspace.due, self.name, delay)
+        self._appointment = self.call("insert", self.keyspace.due.add, self.name, delay)
 
     def _unschedule(self) -> None:
         if self._appointment:
             with suppress(StoreError):
-                self.call("delete", self.keyspace.store.unschedule, self.keyspace.due, self.name, self._appointment)
+                self.call("delete", self.keyspace.due.remove, self.name, self._appointment)
 
 
 def end_attempt(run: Run, ending: Ending, error: BaseException, answer: Answer | None = None) -> State:

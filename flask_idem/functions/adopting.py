@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 from ..core.keyspace import Keyspace
 from ..core.pointers import unpack_pointer
@@ -18,20 +19,23 @@ _OPEN = "w:"
 _SEARCH_SECONDS = 600
 
 
-def adopt_older_workflows(keyspace: Keyspace, max_attempts_of: Callable[[Stored], int], *, now: bool) -> None:
+def older_workflows(keyspace: Keyspace) -> Iterator[tuple[str, Callable[[], object]]]:
+    """The name of each one's record, and what deletes its pointer."""
     store = keyspace.store
-    has_turn = store.insert(keyspace.side_name("adopting"), side_value(b""), _SEARCH_SECONDS) is None
-    if not (has_turn or now):
-        return
     for name, entry in store.scan(keyspace.prefix + _OPEN):
-        if (target := unpack_pointer(entry.value)) is None or target.is_foreign:
-            continue
-        found = Stored.read(keyspace, target.name)
+        if (target := unpack_pointer(entry.value)) and not target.is_foreign:
+            yield target.name, partial(store.delete, name, entry.value[:TOKEN_BYTES])
+
+
+def adopt_older_workflows(keyspace: Keyspace, max_attempts_of: Callable[[Stored], int], *, now: bool) -> None:
+    has_turn = keyspace.store.insert(keyspace.side_name("adopting"), side_value(b""), _SEARCH_SECONDS) is None
+    for name, delete_pointer in older_workflows(keyspace) if has_turn or now else ():
+        found = Stored.read(keyspace, name)
         if found and found.is_open_workflow:
-            found.schedule()
+            keyspace.due.add(name)
             if found.state == "running":  # Its worker counts on the pointer, and will write over the record.
                 continue
-            with suppress(KeyStateError):
-                if found.record.progress is None:
+            if found.record.progress is None:
+                with suppress(KeyStateError):
                     found.change_progress(attempts_left=max_attempts_of(found))
-        store.delete(name, entry.value[:TOKEN_BYTES])
+        delete_pointer()

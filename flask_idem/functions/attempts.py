@@ -17,6 +17,7 @@ from ..core.endings import Terms
 from ..core.flows import Flow
 from ..core.halts import KILLS, Halt, Misfit, Postponed, halt_in
 from ..core.keyspace import Keyspace
+from ..core.outages import summarise
 from ..core.record import Record
 from ..core.run import Run
 from ..core.steps.arguments import Identity
@@ -53,6 +54,8 @@ class Attempt(Call, kw_only=True):
         # After a result that could not be kept, the step has run, whatever the code has made of the error.
         if stop := run.stopped_by or run.ended_short() or (run.barred_by if run.needs_a_person else None):
             raise stop
+        if run.claim.taken is not None:  # Giving the key back would leave the earlier attempt to a resumer.
+            run.is_released = False
         result = super().finish(run, result)
         if not run.claim.has_confirmed_its_end:
             raise _pending(run.claim)
@@ -94,18 +97,21 @@ def _judge(run: Run, error: BaseException) -> tuple[Ending, BaseException]:
         return Ending.SETBACK, error
     if isinstance(error, Misfit):
         return Ending.MISFIT, error
-    if isinstance(error, Postponed):
+    if isinstance(error, Postponed) or (isinstance(error, IdempotencyError) and error.reason == "in_progress"):
         return Ending.POSTPONED, error
     refusal = refusal_in(error) or error
-    may_pass = isinstance(refusal, IdempotencyError) and refusal.retry_after is not None
-    if not may_pass and isinstance(error, Exception) and (misfit := run.ended_short()):
+    is_transient = isinstance(refusal, IdempotencyError) and refusal.retry_after is not None
+    if not is_transient and isinstance(error, Exception) and (misfit := run.ended_short()):
+        misfit.detail = f"{misfit.detail} It raised {summarise(error)}."
         misfit.__cause__ = error
         return Ending.MISFIT, misfit
     if status_of_abort(error) and not run.needs_a_person:
         return Ending.ANSWER, error
     failure = run.steps.last_failure
-    may_pass |= failure is not None and failure.error is error and failure.may_pass and isinstance(error, Exception)
-    return Ending.SETBACK if may_pass and run.may_be_resumed else Ending.FAILURE, error
+    is_transient |= (
+        failure is not None and failure.error is error and failure.is_transient and isinstance(error, Exception)
+    )
+    return Ending.SETBACK if is_transient and run.may_be_resumed else Ending.FAILURE, error
 
 
 def _pending(claim: Claim) -> WorkflowPending:

@@ -19,13 +19,13 @@ from ..core.digests import digest
 from ..core.endings import Ending, Terms
 from ..core.errors import ResultError
 from ..core.flows import Flow, then_commit
-from ..core.halts import KILLS, halt_in
+from ..core.halts import KILLS, PATCH_IT, Misfit, halt_in
 from ..core.keeper import current_keeper
 from ..core.keyspace import Keyspace
 from ..core.opaque import Opaque
 from ..core.outages import summarise
 from ..core.pointers import Pointer
-from ..core.record import Record
+from ..core.record import Record, unpack
 from ..core.run import Run
 from ..core.steps.arguments import Identity
 from ..core.steps.call import StepCall, step_around
@@ -70,7 +70,11 @@ class Call(Opaque):
             raise outer.stopped_by
         call = self.call
         if outer is not None and (spec := self.step_in(outer)):
+            if not spec.has_place and outer.steps.has_format_3_steps_ahead:
+                yield partial(self._check_is_done, outer)
             return (yield from take_step(outer, spec, call, self.as_step))
+        if outer is not None and not step_around(outer):
+            outer.before_step(outer)
         return (yield from self.own_flow())
 
     def step_in(self, outer: Run) -> Spec | None:
@@ -89,13 +93,23 @@ class Call(Opaque):
 
     def _check_is_remembered(self, outer: Run) -> None:
         """An earlier attempt made this call, and never saved its result. Its own key may have expired since."""
+        if not self._own_records(outer):
+            outer.stop_for_good(f"The call of {self.once.name!r} was cut off so long ago that its key has expired.")
+
+    def _check_is_done(self, outer: Run) -> None:
+        """Version 0.3.0 went on from this call and saved nothing of it. If it failed then, it must not run now."""
+        if not any(record.state == "done" for record in self._own_records(outer)):
+            detail = f"An earlier attempt went on without a result of {self.once.name!r}, so that is not called now."
+            outer.stop(Misfit(detail, PATCH_IT))
+
+    def _own_records(self, outer: Run) -> list[Record]:
         naming = self.plan.naming
+        names = {self.name_in(naming, identity) for identity in (self.identity, self.identity.older) if identity}
         try:
-            entry = outer.claim.read(self.name_in(naming, self.identity), naming.keyspace.store)
+            entries = [outer.claim.read(name, naming.keyspace.store) for name in names]
         except StoreError as error:
             raise IdempotencyError("store_unavailable") from error
-        if entry is None:
-            outer.stop_for_good(f"The call of {self.once.name!r} was cut off so long ago that its key has expired.")
+        return [record for entry in entries if entry and (record := unpack(entry.value))]
 
     def own_flow(self) -> Flow:
         """The call under its own key."""
@@ -111,7 +125,7 @@ class Call(Opaque):
             result = yield from flow
             return result if self.run is None else (yield partial(self.finish, self.run, result))
         except BaseException as error:
-            if self.run is not None and (instead := (yield partial(self.fail, self.run, error))) is not error:
+            if self.run is not None and (instead := (yield from self._failing(self.run, error))) is not error:
                 raise instead from instead.__cause__
             raise
         finally:
@@ -122,6 +136,16 @@ class Call(Opaque):
             if self.reporter.store_has_failed and is_protected and not self.is_in_request:
                 yield current_keeper().flush
             self.reporter.detached = True
+
+    def _failing(self, run: Run, error: BaseException) -> Flow:
+        """A cancellation during the last write must not hide that a workflow goes on."""
+        answers: list[BaseException] = []
+        try:
+            yield lambda: answers.append(self.fail(run, error))
+        except asyncio.CancelledError:
+            if not (answers and isinstance(answers[0], WorkflowHalt)):
+                raise
+        return answers[0]
 
     def _win(self) -> Flow:
         """It waits here, and not on a thread: waiting duplicates would take all those that the first call needs."""
@@ -214,6 +238,8 @@ class Call(Opaque):
     def _run(self) -> Flow:
         run = self.run
         self._is_untouched = False
+        if run is not None:
+            run.handled_by_caller = sys.exc_info()[1]
         token = running.set((run if self.plan.is_enforced else None, current_request()))
         try:
             result = (yield from self._recover(run)) if run is not None and run.is_recovering else RUNS

@@ -3,8 +3,8 @@
 A resumer has no request, and not the caller's ``g``. So neither has the first attempt, and a mistake shows at once.
 
 Ending an app context runs the app's teardown functions, and those also end what belongs to the thread, such as a
-``scoped_session`` that the caller still uses. So a workflow's context is torn down only if its ``g`` holds something,
-and then when its caller's context ends.
+``scoped_session`` that the caller still uses. So inside a caller's app context, a workflow's own is torn down only if
+its ``g`` holds something, and only when the caller's ends.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, copy_context
-from functools import partial
 
 from flask import Flask, appcontext_tearing_down, g, has_app_context
+from flask.ctx import AppContext
 
 logger = logging.getLogger("flask_idem")
 
@@ -37,24 +37,33 @@ def own_context(app: Flask) -> Iterator[Context]:
     context.run(app_context.push)
     try:
         yield context
-    finally:
-        _remove_own_session(app, context)
-        if list(app_context.g):
-            _tear_down_later(partial(context.run, app_context.pop, None))
+    except BaseException as error:
+        _end(app_context, context, error)
+        raise
+    _end(app_context, context, None)
+
+
+def _end(app_context: AppContext, context: Context, error: BaseException | None) -> None:
+    def teardown() -> None:
+        context.run(app_context.pop, error)
+
+    if not has_app_context():  # No later teardown would come for the thread's own session.
+        return teardown()
+    _remove_own_session(app_context.app, context)
+    if list(app_context.g):
+        _tear_down_later(teardown)
 
 
 def _remove_own_session(app: Flask, context: Context) -> None:
     """Flask-SQLAlchemy has a session for each app context. This one's connection and locks must go at once."""
     sessions = getattr(app.extensions.get("sqlalchemy"), "session", None)
     if sessions is not None and context.run(sessions.registry.has):
-        is_callers = has_app_context() and sessions.registry.has() and sessions() is context.run(sessions)
+        is_callers = sessions.registry.has() and sessions() is context.run(sessions)
         if not is_callers:
             context.run(sessions.remove)
 
 
 def _tear_down_later(teardown: Callable[[], None]) -> None:
-    if not has_app_context():
-        return _on_another_thread(teardown)
     appcontext_tearing_down.connect(_tear_down_waiting)
     waiting = g.setdefault(_WAITING, deque())
     waiting.append(teardown)

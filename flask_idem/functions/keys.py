@@ -16,9 +16,9 @@ from ..core.older import progress_of
 from ..core.pointers import unpack_pointer
 from ..core.record import Progress, Record, Step, data_of, pack, unpack
 from ..core.steps import pages
-from ..core.workflows import AT_ONCE, StuckReason, why_stuck
+from ..core.workflows import StuckReason, why_stuck
 from ..errors import KeyStateError
-from ..stores.base import Entry, ValueTooLargeError, can_list
+from ..stores.base import Entry, ValueTooLargeError
 from ..stores.summary import TOKEN_BYTES
 
 CHANGED = "It has changed meanwhile, and was left as it is. Look at it again."
@@ -82,11 +82,12 @@ class KeyRecord:
     arguments: dict[str, Any] | None = None
     #: A finished workflow's result.
     result: Any = None
-    #: It is a workflow that waits for a person, or its saved steps do not fit the code.
+    #: It is a workflow that waits for a person or may be hanging, or its saved steps do not fit the code.
     is_stuck: bool = False
     #: Why it is stuck, in a sentence.
     stuck_reason: str | None = None
-    #: It is a workflow whose caller has seen it fail, and may have told a customer so. No job should start it again.
+    #: It is a workflow whose caller has seen it fail, and may have told a customer so. Only that caller, or
+    #: an action that is given its id, starts it again.
     failure_was_seen: bool = False
     _root: str = field(default="", repr=False)
 
@@ -142,8 +143,8 @@ class Stored(NamedTuple):
 
     @property
     def why_stuck(self) -> StuckReason | None:
-        if self.state != "unknown":
-            return None
+        if self.state not in ("unknown", "released"):
+            return "slow" if self.state == "running" and self.progress.is_slow else None
         if self.record.is_workflow:
             return why_stuck(self.record)
         return "misfit" if self.record.state == "running" and self.record.obstacle else None
@@ -156,20 +157,9 @@ class Stored(NamedTuple):
             store.replace(name, entry.value[:TOKEN_BYTES], entry.value, life)
         return entry and data_of(entry.value)
 
-    def outlive(self, life: float) -> None:
+    def keep_pages_for(self, life: float) -> None:
         """Have its pages outlive a record that has this many seconds left, and no more."""
         pages.history(self.record, partial(self.read_beside, life=life + _MARGIN))
-
-    def schedule(self, delay: float = AT_ONCE) -> None:
-        """Have a resumer look at this workflow."""
-        if can_list(self.keyspace.store):
-            self.keyspace.store.schedule(self.keyspace.due, self.name, delay)
-
-    def unlist(self) -> None:
-        """The workflow is done, and its own attempt has not said so."""
-        if can_list(store := self.keyspace.store):
-            store.unschedule(self.keyspace.stuck, self.name)
-            store.unschedule(self.keyspace.due, self.name)
 
     def change_progress(self, **changes: Any) -> None:
         """Raises ``KeyStateError`` if the record has changed."""
@@ -189,12 +179,12 @@ class Stored(NamedTuple):
             life = store.longest_ttl
         is_shorter = life < self.entry.time_left
         if not is_shorter:
-            self.outlive(life)
+            self.keep_pages_for(life)
         if record.pointer:
             self.read_beside(record.pointer, life=life + _MARGIN)
         self._write(record, life)
         if is_shorter:
-            self.outlive(life)
+            self.keep_pages_for(life)
 
     def _write(self, record: Record, life: float) -> None:
         """Only if it is still as it was read. It gets a new token, so that a stalled owner can't write over it."""

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 from flask import Flask, current_app, has_app_context, has_request_context
 
@@ -23,8 +22,6 @@ from ..web.runtime import Runtime
 from .calls import METHOD, Call
 from .function import Function
 
-_declared: WeakSet[Once] = WeakSet()
-
 
 class Once(Function):
     def __init__(
@@ -37,18 +34,6 @@ class Once(Function):
     ) -> None:
         super().__init__(function, name, key, options)
         self._find_runtime = find_runtime
-        _declared.add(self)
-
-    def serves(self, runtime: Runtime) -> bool:
-        """Ask inside the context of its app. The runtime then also knows this function's previous store."""
-        try:
-            if self._find_runtime() is not runtime:
-                return False
-        except ConfigurationError:
-            return False
-        if self.options.get("previous"):
-            self.plan_in(runtime)
-        return True
 
     def plan_in(self, runtime: Runtime) -> Plan:
         return runtime.plan_for(self, self.name, self.options)
@@ -85,8 +70,3 @@ class Once(Function):
         with nullcontext() if is_current else app.app_context(), closing(watch_work()) as work:
             reporter = Reporter(app, self.name, METHOD, plan.is_enforced)
             return (yield from make_call(self, call, plan, work, reporter).flow())
-
-
-def functions_of(runtime: Runtime) -> list[Once]:
-    with runtime.app.app_context():
-        return [once for once in list(_declared) if once.serves(runtime)]

@@ -17,7 +17,7 @@ from ..core.keyspace import Keyspace, derive_key
 from ..core.record import Record, Step
 from ..core.steps import pages
 from ..core.steps.results import UNFIT, Codec
-from ..core.workflows import FIRST_PAUSE
+from ..core.workflows import FIRST_PAUSE, SLOW_LEASES
 from ..errors import KeyStateError
 from ..options import Policy
 from ..stores.base import can_list
@@ -25,7 +25,7 @@ from ..web.responses import serialise
 from ..web.runtime import Runtime
 from .calls import METHOD
 from .keys import CHANGED, KeyRecord, StepRecord, Stored, arguments_of, name_under_step
-from .once import functions_of
+from .registry import functions_of
 from .steps import spec_of
 from .workflows import Workflow
 
@@ -40,7 +40,7 @@ class Operations:
         # Routes and functions may name previous stores.
         if not hasattr(runtime, "coverage"):
             runtime.resolve(warn=False)
-        self.functions = {once.name: once for once in functions_of(runtime)}
+        self.functions = functions_of(runtime)
         self._app = runtime.app
         self._keyspaces = list(dict.fromkeys([runtime.keyspace, *runtime.keyspaces.values()]))
         # A record from before 0.3.0 does not know its own ttl.
@@ -53,7 +53,16 @@ class Operations:
         if state not in (None, *STATES):
             raise ValueError(f"state must be one of {', '.join(STATES)}, not {state!r}.")
         keyspaces = self.listable_keyspaces("Take an id from a log line or an event.")
-        return map(self.describe, self._scan(keyspaces, state, wanted))
+        only_unfinished = state not in (None, "done", "unreadable")
+        found = self._scan(
+            keyspaces, lambda each: state is None or state == _state_of(each), wanted, only_unfinished=only_unfinished
+        )
+        return map(self.describe, found)
+
+    def in_doubt(self) -> Iterator[KeyRecord]:
+        """The keys that are unknown or stuck."""
+        unfinished = self._scan(self.listable_keyspaces(""), _is_in_doubt, bool, only_unfinished=True)
+        return map(self.describe, unfinished)
 
     def listable_keyspaces(self, advice: str) -> list[Keyspace]:
         """A previous store that can't list its keys is passed over. If the present one can't, this raises."""
@@ -61,16 +70,23 @@ class Operations:
             raise NotImplementedError(f"This store can't list its keys. {advice}")
         return [keyspace for keyspace in self._keyspaces if can_list(keyspace.store)]
 
-    def _scan(self, keyspaces: list[Keyspace], state: str | None, wanted: Callable[[bytes], bool]) -> Iterator[Stored]:
+    def _scan(
+        self,
+        keyspaces: list[Keyspace],
+        passes: Callable[[Stored], bool],
+        wanted: Callable[[bytes], bool],
+        *,
+        only_unfinished: bool,
+    ) -> Iterator[Stored]:
         for keyspace in keyspaces:
             store = keyspace.store
-            scan = store.scan if state in (None, "done", "unreadable") else store.scan_unfinished
+            scan = store.scan_unfinished if only_unfinished else store.scan
             for name, entry in scan(keyspace.prefix):
                 # A colon marks a value beside a record, or the key of another app whose prefix begins with ours.
                 if ":" not in name.removeprefix(keyspace.prefix) and wanted(entry.value):
                     found = Stored.of(keyspace, name, entry)
                     # One store may be known under two spellings, and its keys are listed once.
-                    if found and (state is None or state == _state_of(found)) and not self._read(name, before=keyspace):
+                    if found and passes(found) and not self._read(name, before=keyspace):
                         yield found
 
     def key(self, id: str) -> KeyRecord | None:
@@ -122,13 +138,14 @@ class Operations:
         data = found.keyspace.unseal(record.response, record.encrypted, found.name, record.fingerprint)
         return _decoded(self._codec_of(record), data) if record.is_workflow and data else None
 
-    def settle(self, key: str | KeyRecord, response: Any, step: str | None = None) -> None:
+    def settle(self, key: str | KeyRecord, response: Any, step: str | None = None, *, by_name: bool = False) -> None:
+        """``by_name`` says that a person has named the key, though it is given as a record."""
         found = self._read_to_change(key)
         record = found.record
         if found.state in ("done", "unreadable"):
             raise KeyStateError(f"Only an unknown key can be settled, and it is {found.state}.")
         if step is not None:
-            return self._settle_step(found, step, response)
+            return self._settle_step(found, step, response, by_name or isinstance(key, str))
         for each in found.read_steps() or record.steps:  # A page may have been lost.
             if (workflow := _workflow_behind(found, each)) and workflow.state != "done":
                 raise KeyStateError(
@@ -148,9 +165,10 @@ class Operations:
         )
         found.overwrite(done, self._ttl)
         if record.is_workflow:
-            found.unlist()
+            found.keyspace.stuck.remove(found.name)
+            found.keyspace.due.remove(found.name)
 
-    def _settle_step(self, found: Stored, name: str, result: object) -> None:
+    def _settle_step(self, found: Stored, name: str, result: object, by_name: bool) -> None:
         """The key is then released, unless another step was cut off too."""
         cut_off = [step for step in found.read_steps() if step.state == "started"]
         step = next((step for step in cut_off if step.name == name), None)
@@ -162,15 +180,17 @@ class Operations:
         if len(cut_off) > 1:
             found.overwrite(record, self._ttl)
         else:
-            self._let_run(found, record)
+            self._let_run(found, record, by_name)
 
-    def _let_run(self, found: Stored, record: Record) -> None:
-        progress = record.progress and replace(record.progress, is_seen=False, reported=None)
+    def _let_run(self, found: Stored, record: Record, by_name: bool) -> None:
+        """A job that goes through the keys does not know that a caller was told no, so it starts no such workflow."""
+        is_seen = found.progress.is_seen and not by_name
+        progress = replace(found.progress, is_seen=is_seen, reported=None) if record.is_workflow else None
         if record.is_workflow:  # First, so that no released workflow is without an appointment.
-            found.schedule(FIRST_PAUSE)
+            found.keyspace.due.add(found.name, FIRST_PAUSE)
         found.overwrite(replace(record, state="released", progress=progress, obstacle=None), self._ttl)
         if record.is_workflow:
-            found.schedule()
+            found.keyspace.due.add(found.name)
 
     def _result(self, record: Record, result: object) -> bytes:
         return self._codec_of(record).round_trip(result, sys.maxsize)[0]
@@ -186,13 +206,13 @@ class Operations:
             raise ValueError("The response's headers are too large to store.")
         return response.status_code, data
 
-    def release(self, key: str | KeyRecord, *, force: bool = False) -> None:
+    def release(self, key: str | KeyRecord, *, force: bool = False, by_name: bool = False) -> None:
         found = self._read_to_change(key, force=force)
         record = found.record
         if found.state == "done" and not isinstance(key, KeyRecord):  # A retry may have finished it just now.
             raise KeyStateError(f"It is done. To have it run a second time, release the record of {found.name}.")
         if record.state != "done" and (record.steps or record.page or record.notes or record.arguments):
-            self._let_run(found, record)
+            self._let_run(found, record, by_name or isinstance(key, str))
         else:
             found.delete()
 
@@ -221,6 +241,10 @@ class Operations:
         return None
 
 
+def _is_in_doubt(found: Stored) -> bool:
+    return found.why_stuck is not None or _state_of(found) == "unknown"
+
+
 def _state_of(found: Stored) -> str:
     """A resumable request whose workflow has been finished for it needs nobody. It only waits for its retry."""
     record = found.record
@@ -243,6 +267,8 @@ def _stuck_reason(found: Stored, steps: tuple[StepRecord, ...]) -> str | None:
             return None
         case "failed":
             return f"Its caller saw it fail with {record.failure or 'an exception'}, so no resumer carries it on."
+        case "slow":
+            return f"Its attempt has lasted {SLOW_LEASES} leases, and may be hanging."
         case "max_attempts":
             return f"The resumers have run out of attempts. The last ended with {record.failure or 'a kill'}."
     cut_off = [f"The step {step.name!r}" for step in steps if step.state == "cut_off"] or ["The work after keep()"]

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from ..core.halts import Misfit
+from ..core.halts import KEEP_TYPES, RESTORE_KEY, Misfit
 from ..core.outages import summarise
 from ..core.steps.results import UNFIT, Codec
 from ..errors import ConfigurationError
@@ -44,14 +44,14 @@ class Parameters:
     def call_of(self, function: Callable[..., Any], data: bytes | None) -> partial[Any]:
         """Raises ``Misfit``. ``data`` is ``None`` where it could not be decrypted."""
         if data is None:
-            raise Misfit("No encryption key opens its arguments.")
+            raise Misfit("No encryption key opens its arguments.", RESTORE_KEY)
         try:
             arguments = self.unpack(data)
         except UNFIT as error:
-            raise Misfit(f"Its arguments no longer fit: {summarise(error)}.") from error
+            raise Misfit(f"Its arguments no longer fit: {summarise(error)}.", KEEP_TYPES) from error
         for name, parameter in self._signature.parameters.items():
             if name not in arguments and parameter.default is parameter.empty:
-                raise Misfit(f"Its new parameter {name!r} has no default.")
+                raise Misfit(f"Its new parameter {name!r} has no default.", KEEP_TYPES)
         bound = self._signature.bind_partial()
         bound.arguments.update(arguments)
         bound.apply_defaults()

@@ -15,7 +15,7 @@ from ..core.flows import Flow, around, then_commit
 from ..core.record import Step
 from ..core.steps.arguments import Arguments
 from ..core.steps.call import refuse_stray, step_of
-from ..core.steps.names import qualified_name
+from ..core.steps.names import other_names, qualified_name
 from ..core.steps.results import Codec
 from ..core.steps.spec import REPEAT_SECONDS, Spec, Speller, hash_in
 from ..core.steps.taking import take_step
@@ -107,6 +107,7 @@ def step(
         retry_for=retry_seconds,
         transaction=transaction,
         skips=if_cut_off == "skip",
+        other_names=() if name else other_names(function),
     )
 
     def take(call: partial[Any]) -> Flow:
@@ -165,7 +166,10 @@ def speller_of(arguments: Arguments, fingerprint: object) -> Speller:
 def spec_of(root: str, step: Step) -> Spec | None:
     """The declaration behind a checkpoint, if this process has it."""
     specs = [spec for spec in list(_declared.values()) if spec.name == step.name]
-    return next((spec for spec in reversed(specs) if hash_in(root, spec.function) == step.function), None)
+    for spec in reversed(specs):
+        if any(hash_in(root, name) == step.function for name in [spec.function, *spec.other_names]):
+            return spec
+    return None
 
 
 def _watch(call: partial[Any]) -> Flow:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from .summary import TOKEN_BYTES, is_unfinished
 
-_YEAR = 366 * 24 * 3600.0
+YEAR = 366 * 24 * 3600.0
 #: An appointment is a value that expires this long after it is due. So the store's own clock says when that is, and
 #: an index on expiry has the appointments in order, behind all other values.
-HORIZON = 15 * _YEAR
+HORIZON = 25 * YEAR
 
 #: Hears whether a write that nobody waited for is known to have landed.
 Then = Callable[[bool], None]
@@ -86,7 +86,7 @@ class Store(ABC):
     #: True if :meth:`replace_soon` can send a write without waiting for its reply.
     defers = False
     #: How long an open workflow is kept after each write, in seconds.
-    longest_ttl = 10 * _YEAR
+    longest_ttl = 10 * YEAR
 
     @abstractmethod
     def insert(self, name: str, value: bytes, ttl: float) -> bytes | None:
@@ -163,10 +163,10 @@ class Store(ABC):
         if token is not None:
             self.delete(place, token)
 
-    def appointments(self, agenda: str, within: float, limit: int | None = None) -> list[Appointment]:
-        """Those that are due within this many seconds, the longest due first."""
+    def appointments(self, agenda: str, start: float, end: float, limit: int | None = None) -> list[Appointment]:
+        """Those that are due between ``start`` and ``end`` seconds from now, the longest due first."""
         found = sorted(appointments_in(agenda, self.scan(agenda)), key=lambda each: each.delay)
-        return [each for each in found if each.delay <= within][:limit]
+        return [each for each in found if start <= each.delay <= end][:limit]
 
     def purge(self, limit: int) -> int:
         """Remove up to ``limit`` expired values and say how many. Optional."""

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .base import Entry, Finding, Found, Store, StoreFullError, Write
+from .base import HORIZON, Appointment, Entry, Finding, Found, Store, StoreFullError, Write, appointments_in
 from .pool import Line, Pool
 from .summary import TOKEN_BYTES
 
@@ -41,6 +41,10 @@ _DELETE = f"DELETE FROM idem_records WHERE {_OWNED}"
 _PURGE = "DELETE FROM idem_records WHERE rowid IN (SELECT rowid FROM idem_records WHERE expires <= ? LIMIT ?)"
 _PAGE = """
 SELECT name, value, expires FROM idem_records WHERE name > ? AND name < ? AND +expires > ? ORDER BY name LIMIT 200
+"""
+_EXPIRING = """
+SELECT name, value, expires FROM idem_records WHERE expires BETWEEN ? AND ? AND +name > ? AND +name < ?
+ORDER BY expires LIMIT ?
 """
 
 _stores: weakref.WeakSet[SQLiteStore] = weakref.WeakSet()
@@ -91,6 +95,12 @@ class SQLiteStore(Store):
             after = rows[-1][0]
             for name, value, expires in rows:
                 yield name, Entry(value, expires - now)
+
+    def appointments(self, agenda: str, start: float, end: float, limit: int | None = None) -> list[Appointment]:
+        now = time.time()
+        horizon = now + HORIZON
+        rows = self._run(_rows, _EXPIRING, horizon + start, horizon + end, agenda, f"{agenda}\uffff", limit or -1)
+        return list(appointments_in(agenda, ((name, Entry(value, expires - now)) for name, value, expires in rows)))
 
     def purge(self, limit: int) -> int:
         removed = self._run(_change, _PURGE, time.time(), limit)

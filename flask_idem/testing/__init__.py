@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .client import KeyedClient
-from .faults import crash, race, store_down
+from .crashes import crash, every_crash
+from .faults import race, store_down
 
 if TYPE_CHECKING:
     from .contract import StoreContract
 
-__all__ = ["KeyedClient", "StoreContract", "crash", "race", "store_down"]
+__all__ = ["KeyedClient", "StoreContract", "crash", "every_crash", "race", "store_down"]
 
 
 def __getattr__(name: str) -> Any:

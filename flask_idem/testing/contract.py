@@ -13,7 +13,7 @@ from typing import TypeVar
 import msgspec
 import pytest
 
-from ..stores.base import Finding, Store, ValueTooLargeError, Write
+from ..stores.base import Finding, Store, ValueTooLargeError, Write, can_list
 from ..stores.summary import FORMATS, TOKEN_BYTES, State, Summary
 
 T = TypeVar("T")
@@ -148,6 +148,27 @@ class StoreContract:
         _let_expire(store, f"{prefix}expired")
         assert {each: entry.value for each, entry in store.scan(prefix)} == live
         assert {each: entry.value for each, entry in store.scan_unfinished(prefix)} == unfinished
+
+    def test_appointments_come_in_the_order_in_which_they_are_due(self, store: Store, name: str) -> None:
+        if not can_list(store):
+            pytest.skip("scan is optional")
+        agenda = f"{name}:d:"
+        first, second, later = (f"{name}:{os.urandom(32).hex()}" for _ in range(3))
+        replaced = store.schedule(agenda, first, _HOUR)
+        store.schedule(f"{name}:s:", later, -_HOUR)
+        for each, delay in (second, -60), (later, 12 * _YEAR), (first, -600):
+            store.schedule(agenda, each, delay)
+        store.unschedule(agenda, first, replaced)
+        due = store.appointments(agenda, -_YEAR, 0)
+        assert [(each.name, round(each.delay / 60)) for each in due] == [(first, -10), (second, -1)]
+        assert [each.name for each in store.appointments(agenda, -_YEAR, _YEAR, 1)] == [first]
+        assert [each.name for each in store.appointments(agenda, _YEAR, 13 * _YEAR)] == [later]
+        list(store.scan(name))  # An agenda must not break the listing of the values around it.
+        store.unschedule(agenda, first, due[0].token)
+        store.unschedule(agenda, second)
+        store.unschedule(agenda, later, store.schedule(agenda, later, 0))
+        store.unschedule(f"{name}:s:", later)
+        assert store.appointments(agenda, -_YEAR, 13 * _YEAR) == []
 
     def test_upkeep_spares_what_is_live(self, store: Store, name: str) -> None:
         store.insert(name, _MINE, _HOUR)

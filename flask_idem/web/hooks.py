@@ -21,13 +21,14 @@ from flask.sessions import SecureCookieSession
 from ..admission import Reporter
 from ..core.halts import halt_in
 from ..current import GATE, HANDLES_HALTS, RUN, get_request, work_of_request
-from ..errors import ConfigurationError, IdempotencyError, refusal_in
+from ..errors import ConfigurationError, IdempotencyError, WorkflowHalt, WorkflowPending, refusal_in
 from ..stores.work import NO_WORK, watch_work
 from . import answers, wsgi
 from .attempt import Answered, Attempt
 from .cors import expose_headers
 from .declaring.guards import NOT_THROUGH_WSGI
 from .gate import Gate
+from .handlers import is_abort
 from .later import follow_caller, follow_response, has_failed, later_caller, may_save
 from .proofs import hand_back, ignore, watch_request
 from .request.body import Body
@@ -42,6 +43,7 @@ _SLOT = "flask_idem.gate"
 _get_session: Callable[[], Any] = flask.session._get_current_object  # type: ignore[attr-defined]
 # With these a decorator says that what is asked can't be done. With any other, such as 403, it says who may ask.
 _VALIDATORS_STATUSES = (400, 404, 409, 410, 412, 422)
+_TRY_LATER_STATUSES = (409, 425, 429, 503)
 _NOT_REACHED = (
     "succeeded without its key being checked: a decorator answered it, or called the view's function by another way."
     " If that has an effect, put @idempotent above the decorator."
@@ -163,9 +165,12 @@ def _dispatch(runtime: Runtime, run_view: Callable[..., Any], is_flasks_own: boo
         if gate.answer is None:
             if gate.attempt is not None:
                 gate.attempt.note_error(error)
-            if not (isinstance(error, IdempotencyError) and gate.attempt and gate.plan.is_enforced):
+            if gate.attempt and is_abort(error) and _hides_a_workflow(gate.attempt.run.barred_by, error):
+                result = error
+            elif not (isinstance(error, IdempotencyError) and gate.attempt and gate.plan.is_enforced):
                 raise
-            refusal = error
+            else:
+                refusal = error
     except BaseException as error:
         if not isinstance(error, Answered):
             if (halt := halt_in(error)) is None:
@@ -182,6 +187,8 @@ def _dispatch(runtime: Runtime, run_view: Callable[..., Any], is_flasks_own: boo
             gate.attempt.has_changed_caller = later is None or later[0] != gate.attempt.proof.name
 
     attempt = gate.attempt
+    if attempt is not None and attempt.run.barred_by is not None and _hides_a_workflow(attempt.run.barred_by, result):
+        attempt.run.halt = attempt.run.barred_by
     if attempt is not None and attempt.run.halt is not None:
         refusal = _refusal_after_halt(attempt, attempt.run.halt)
     if refusal is not None:
@@ -197,6 +204,13 @@ def _dispatch(runtime: Runtime, run_view: Callable[..., Any], is_flasks_own: boo
         gate.reporter.unprotected("not_reached")
         gate.reporter.warn(_NOT_REACHED)
     return result
+
+
+def _hides_a_workflow(error: BaseException | None, result: Any) -> bool:
+    """Whether the view says that a workflow has failed though it goes on, as after a bare ``except``."""
+    if not isinstance(error, WorkflowPending):
+        return isinstance(error, WorkflowHalt)
+    return (status := status_of(result)) >= 400 and status not in _TRY_LATER_STATUSES
 
 
 def _refusal_after_halt(attempt: Attempt, halt: BaseException) -> IdempotencyError:

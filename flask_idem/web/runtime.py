@@ -49,10 +49,12 @@ class Runtime:
     _inputs: object = None
     _stores_checked: object = None
 
-    def __init__(self, app: Flask, keywords: dict[str, Any], covers: list[Cover]) -> None:
+    def __init__(self, app: Flask, keywords: dict[str, Any], covers: list[Cover], functions: Mapping[str, Any]) -> None:
         self.app = app
         self.keywords = keywords
         self.covers = covers
+        #: Those that run once, and the workflows, by name. All apps of one ``Idempotency`` share them.
+        self.functions = functions
         #: The routes that have a gate, by endpoint and method. It is filled at the first request.
         self.gated: dict[tuple[Any, str], tuple[Plan, Placement]] = {}
         self._lock = threading.RLock()

@@ -91,7 +91,7 @@ class StepCall(Body):
     def _has_spent(self, mark: bytes) -> bool:
         if mark in self.derived_inside:
             return True
-        return self.outer._has_spent(mark) if self.outer else mark in self.run.steps.derived
+        return self.outer._has_spent(mark) if self.outer else self.run.steps.has_spent(mark, self.started)
 
     def own_key(self) -> str:
         run = self.run
@@ -125,7 +125,10 @@ class StepCall(Body):
         data, dropped = pack_failure(error)
         latest = self.run.steps[self.started.index]
         is_undone = latest is not None and latest.state == "undone"
-        return replace(self._outcome(data), state="failed", did_nothing=is_undone), dropped
+        outcome = replace(self._outcome(data), state="failed", did_nothing=is_undone)
+        if isinstance(error, (KeyboardInterrupt, GeneratorExit)):  # Raised again, it would stop another's process.
+            return replace(outcome, result=None), []
+        return outcome, dropped
 
     def _outcome(self, data: bytes) -> Step:
         run = self.run
@@ -168,6 +171,17 @@ def key_for(run: Run, name: str | None) -> str:
     except StepError as error:
         run.bar_steps(error)  # The app may catch it and raise its own, which would pass for the step's failure.
         raise
+
+
+def is_patched(run: Run, name: str) -> bool:
+    if step := step_around(run):
+        error = StepError(
+            f"patched({name!r}) was called inside the step {step.spec.name!r}, where its answer could not be saved in"
+            " time. Call it before the step, and pass the answer in."
+        )
+        run.bar_steps(error)
+        raise error
+    return run.steps.is_patched(name)
 
 
 def refuse_stray(spec: Spec) -> None:

@@ -60,7 +60,7 @@ def _parts_of(hint: Any) -> list[Any]:
         hints = get_type_hints(kind)
         return [*parts, *(hints.get(name, Any) for name in fields or hints)]
     is_unknown = isinstance(msgspec.inspect.type_info(kind), msgspec.inspect.CustomType)
-    if is_unknown and not issubclass(tuple, kind) and all(fields_of(each) is None for each in _family_of(kind)):
+    if is_unknown and not issubclass(tuple, kind) and all(fields_of(each) is None for each in family_of(kind)):
         raise TypeError(f"a {kind.__name__} can't be stored. Return an id, a dataclass or plain data")
     if issubclass(kind, Iterable) and not issubclass(kind, (str, bytes, bytearray, Enum)):
         return parts or [Any]
@@ -74,16 +74,16 @@ def _parts_of_model(model: Any) -> list[Any]:
     return [model.__pydantic_generic_metadata__["origin"] or model]
 
 
-def _family_of(kind: Any) -> Iterator[Any]:
+def family_of(kind: Any) -> Iterator[Any]:
     yield kind
     for subclass in kind.__subclasses__():
-        yield from _family_of(subclass)
+        yield from family_of(subclass)
 
 
 def class_named(name: str, classes: Classes) -> Any:
     mentioned = [kind for kind in classes if isinstance(kind, type) and kind is not object]
     # The subclasses come last, since a class such as str has hundreds.
-    subclasses = (each for kind in mentioned for each in _family_of(kind))
+    subclasses = (each for kind in mentioned for each in family_of(kind))
     for candidates in (mentioned, SCALARS, COLLECTIONS, subclasses):
         if found := [kind for kind in candidates if kind.__qualname__ == name]:
             return found[-1]
@@ -92,7 +92,7 @@ def class_named(name: str, classes: Classes) -> Any:
 
 def enum_named(module: str, name: str) -> Any:
     """For an enum that no annotation mentions. A script is ``__main__`` in one process, and has its name in another."""
-    namesakes = [kind for kind in _family_of(Enum) if kind.__qualname__ == name]
+    namesakes = [kind for kind in family_of(Enum) if kind.__qualname__ == name]
     if found := [kind for kind in namesakes if kind.__module__ == module]:
         return found[-1]
     in_script = [kind for kind in namesakes if "__main__" in (module, kind.__module__)]

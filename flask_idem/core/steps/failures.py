@@ -6,7 +6,6 @@ The class is looked for among those that this process has loaded. Nothing is pic
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
 from contextlib import suppress
 from types import MemberDescriptorType
 from typing import Any
@@ -14,7 +13,8 @@ from typing import Any
 import msgspec
 
 from ..digests import frame
-from .names import qualified_name
+from .classes import family_of
+from .names import other_names, qualified_name
 from .results import Codec
 
 _MAX_BYTES = 32 * 1024
@@ -88,14 +88,10 @@ def _members_of(error: BaseException) -> dict[str, Any]:
 
 def _blank(classes: list[str]) -> BaseException:
     """An exception of the first of these classes that is loaded, and can be made without its constructor."""
-    loaded = {qualified_name(kind): kind for kind in _family_of(BaseException)}
+    kinds = list(family_of(BaseException))
+    loaded: dict[str, type[BaseException]] = {name: kind for kind in kinds for name in other_names(kind)}
+    loaded.update({qualified_name(kind): kind for kind in kinds})
     for name in classes:
         with suppress(KeyError, TypeError):
             return loaded[name].__new__(loaded[name])
     raise TypeError("it is no exception")
-
-
-def _family_of(kind: type[BaseException]) -> Iterator[type[BaseException]]:
-    yield kind
-    for subclass in kind.__subclasses__():
-        yield from _family_of(subclass)

@@ -16,6 +16,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from ..claim import Claim
 from ..opaque import Opaque
 from ..record import Step
@@ -34,7 +36,9 @@ class Failure(Opaque):
     #: The step's name and arguments, where the very same call would keep its place. Otherwise ``None``.
     call: tuple[object, ...] | None
     #: A later attempt would run the step again, and may do better.
-    may_pass: bool
+    is_transient: bool = False
+    #: An earlier attempt has saved it.
+    is_saved: bool = False
 
 
 class StepLog:
@@ -48,8 +52,6 @@ class StepLog:
         self.has_worked = False
         #: This attempt's steps that began, have no outcome, and must not run twice.
         self.cut_off: set[int] = set()
-        #: The hashes of the names that steps with an outcome gave to ``derive_key``.
-        self.derived: set[bytes] = set()
         self.last_failure: Failure | None = None
         #: Held while a step that has a place runs.
         self.turn = threading.Lock()
@@ -61,8 +63,13 @@ class StepLog:
         self._last_taken = max((step.index for step in self._steps.values() if step.state != "undone"), default=-1)
         #: The class of what each of this attempt's steps first raised.
         self._raised: dict[int, type] = {}
-        #: The outcomes that the next step's first write saves, each with the attributes that it has dropped.
+        #: The outcomes that no step has followed yet, and those that the next first write of a step saves. Each comes
+        #: with the attributes that it has dropped.
         self._unsaved: dict[int, tuple[Step, Sequence[str]]] = {}
+        self._acted_on: dict[int, tuple[Step, Sequence[str]]] = {}
+        #: The step that gave each name to ``derive_key``, by the name's hash.
+        self._derived: dict[bytes, Step] = {}
+        self._patches = dict(claim.record.patches or {})
         self._failed_calls: set[tuple[object, ...]] = set()
         self._indexes_by_key: dict[bytes, list[int]] = defaultdict(list)
         for index in sorted((index for index in self._steps if index < 0), reverse=True):
@@ -102,6 +109,9 @@ class StepLog:
         self.last_failure = None
         self._ahead.pop(index, None)
         self._unsaved.pop(index, None)
+        # A keyed call that fails later, beside this one, has not been acted on.
+        self._acted_on.update(self._unsaved)
+        self._unsaved.clear()
         return index
 
     def start_over(self) -> None:
@@ -117,7 +127,7 @@ class StepLog:
 
     def use(self, step: Step) -> None:
         """The attempt goes on from this checkpoint."""
-        self.derived.update(step.derived)
+        self._derived.update(dict.fromkeys(step.derived, step))
         if step.state not in ("started", "undone") and not step.did_nothing:
             self.has_worked = True
             if step.state == "failed":
@@ -130,16 +140,41 @@ class StepLog:
     def save_with_next(self, outcome: Step, dropped: Sequence[str] = ()) -> None:
         self._unsaved[outcome.index] = outcome, dropped
 
+    def note_interruption(self) -> None:
+        """The next step only cleans up after a cancellation. A later attempt must not take that for a timeout."""
+        for index, (outcome, _) in list(self._unsaved.items()):
+            if outcome.state == "failed":
+                self._unsaved[index] = replace(outcome, result=None), ()
+
     def put_outcomes(self) -> None:
-        """Another step begins, so the code has acted on the outcomes before it."""
-        while self._unsaved:
-            index, (outcome, dropped) = self._unsaved.popitem()
+        """Another step begins, so the code has acted on the outcomes and the patches before it."""
+        self._claim.record.patches = dict(self._patches) or None
+        while self._acted_on:
+            index, (outcome, dropped) = self._acted_on.popitem()
             self.cut_off.discard(index)
             self.put(outcome)
             if dropped:
                 logger.warning(_DROPPED, str(self._claim.listener), outcome.name, ", ".join(map(repr, dropped)))
 
     # Questions
+
+    def is_patched(self, name: str) -> bool:
+        """False where an earlier attempt has gone past this place without asking, and began a step."""
+        return self._patches.setdefault(name, not self._ahead)
+
+    def has_spent(self, name: bytes, step: Step) -> bool:
+        """Whether an earlier call has used this name for a key. A failed call's own next try may use it again."""
+        earlier = self._derived.get(name)
+        return earlier is not None and (earlier.state, earlier.call) != ("failed", step.call)
+
+    @property
+    def has_left_a_saved_failure(self) -> bool:
+        """A failure is saved as a step begins. So its handler must come to a step that is still ahead."""
+        return self.last_failure is not None and self.last_failure.is_saved and bool(self._ahead)
+
+    @property
+    def has_format_3_steps_ahead(self) -> bool:
+        return any(step.began is None and step.state != "undone" for step in list(self._ahead.values()))
 
     def has_saved_failure(self, step: Step) -> bool:
         """Whether an earlier call of this step, with the same arguments, has failed and may have taken effect."""
@@ -156,7 +191,9 @@ class StepLog:
     @property
     def missed_step(self) -> Step | None:
         """A step that an earlier attempt took and this one has not come to, or a keyed call that may be unfinished."""
-        ahead = self._ahead.values()
+        ahead = list(self._ahead.values())
+        if self.has_left_a_saved_failure:
+            return ahead[0]
         missed = (step for step in ahead if step.state == "started" or (step.index >= 0 and step.state != "undone"))
         return max(missed, key=lambda step: step.index, default=None)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -36,6 +37,8 @@ class Spec(NamedTuple):
     has_own_claim: bool = False
     #: False for such a call that has a key. The run knows it by that key, wherever it comes in the order.
     has_place: bool = True
+    #: What other processes may call its function.
+    other_names: Sequence[str] = ()
 
     @property
     def may_run_again(self) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +17,7 @@ from ...stores.base import StoreError
 from ..claim import ClaimLostError
 from ..errors import OwnError, ResultError, StepError
 from ..flows import Flow
-from ..halts import KILLS, Halt, Postponed, halt_in
+from ..halts import KILLS, PATCH_IT, Halt, Misfit, Postponed, halt_in
 from ..record import Step
 from ..run import Run
 from .call import StepCall, step_of
@@ -48,6 +50,7 @@ def take_step(run: Run | None, spec: Spec, call: partial[Any], action: Action = 
     if spec.has_place and (outer := step_of(run)):
         return (yield from _inside_another(outer, spec, call, action))
     try:
+        _note_what_is_being_handled(run)
         run.check_may_step()
         _check_may_start(run, spec)
         return (yield from (_take_turn if spec.has_place else _take)(run, spec, call, action))
@@ -55,6 +58,17 @@ def take_step(run: Run | None, spec: Spec, call: partial[Any], action: Action = 
         if _is_no_outcome(error):
             run.bar_steps(halt_in(error) or error)
         raise
+
+
+def _note_what_is_being_handled(run: Run) -> None:
+    """The step may stand in an ``except`` or a ``finally``, for an exception that the run has not seen pass."""
+    error = sys.exc_info()[1]
+    if error is run.handled_by_caller:
+        return
+    if halt := halt_in(error):  # A workflow is pending in a thread that has no claim.
+        run.bar_steps(halt)
+    elif isinstance(error, asyncio.CancelledError):
+        run.steps.note_interruption()
 
 
 def _is_no_outcome(error: BaseException) -> bool:
@@ -71,10 +85,15 @@ def _skipping(spec: Spec, flow: Flow, who: object) -> Flow:
     try:
         return (yield from flow)
     except Exception as error:
-        if not spec.skips or _is_no_outcome(error):
+        if not _is_skipped(spec, error, who):
             raise
-        logger.error("%s goes on without the step %r, which failed.", str(who), spec.name, exc_info=error)
         return None
+
+
+def _is_skipped(spec: Spec, error: Exception, who: object) -> bool:
+    if is_skipped := spec.skips and not _is_no_outcome(error):
+        logger.error("%s goes on without the step %r, which failed.", str(who), spec.name, exc_info=error)
+    return is_skipped
 
 
 def _inside_another(outer: StepCall, spec: Spec, call: partial[Any], action: Action) -> Flow:
@@ -119,11 +138,15 @@ def _take_turn(run: Run, spec: Spec, call: partial[Any], action: Action) -> Flow
 
 def _take(run: Run, spec: Spec, call: partial[Any], action: Action) -> Flow:
     log = run.steps
-    this_call = spec.name, call.args, call.keywords
     function = hash_in(run.root, spec.function)
     arguments = hash_in(run.root, spec.spell(call))
+    this_call = spec.name, function, call.args, call.keywords, arguments
+    has_left_a_saved_failure = log.has_left_a_saved_failure
     index = log.take_place(this_call) if spec.has_place else log.take_index(this_call, function)
     known = log[index]
+    if known is None and has_left_a_saved_failure:
+        detail = f"After a saved failure, the code goes on to {spec.name!r}, where an earlier attempt took another way."
+        run.stop(Misfit(detail, PATCH_IT))
     started = Step(index, spec.name, "started", function=function, arguments=arguments, began=_began(run, spec, known))
     step = StepCall(run, spec, call, started, run.is_kept, run.claim.work.commits)
     if known and known.state != "undone":
@@ -131,13 +154,14 @@ def _take(run: Run, spec: Spec, call: partial[Any], action: Action) -> Flow:
         if known.state != "started":
             return recall(step, known, this_call)
         step.began_with_named_keys = known.arguments is None and not run.is_cleared
+    run.before_step(run)
     _check_may_run(step, known)
     if spec.has_place:
         run.open_step = step
     try:
         return (yield from _in_transaction(step, action) if spec.transaction else _on_its_own(step, action))
     except BaseException as error:  # A timeout of asyncio or gevent is no Exception.
-        _note_failure(step, error, this_call)
+        note_failure(step, error, this_call)
         raise
 
 
@@ -171,7 +195,7 @@ def _check_not_passed_over(step: StepCall) -> None:
         step.run.stop_for_good(f"An earlier attempt went on without the step {name!r}, so it is not done now.")
 
 
-def _note_failure(step: StepCall, error: BaseException, call: tuple[object, ...]) -> None:
+def note_failure(step: StepCall, error: BaseException, call: tuple[object, ...]) -> None:
     run = step.run
     log = run.steps
     spec = step.spec
@@ -179,13 +203,17 @@ def _note_failure(step: StepCall, error: BaseException, call: tuple[object, ...]
     if log[index] is None:  # It was stopped before it began.
         return
     keeps_place = spec.may_run_again or step.did_nothing
-    may_pass = spec.may_run_again and not spec.has_own_claim and not _is_no_outcome(error)
-    log.note_failure(Failure(error, index, call if keeps_place else None, may_pass))
+    is_transient = spec.may_run_again and not spec.has_own_claim and not _is_no_outcome(error)
+    log.note_failure(Failure(error, index, call if keeps_place else None, is_transient))
     if _is_no_outcome(error):
         return
     if isinstance(error, Exception) and step.age < spec.retry_for and run.may_be_resumed:
-        run.stop(Postponed(spec.name, spec.retry_for - step.age), cause=error)
-    log.save_with_next(*step.failed(error))
+        detail = f"The step {spec.name!r} failed, and is to be tried again."
+        run.stop(Postponed(detail, spec.retry_for - step.age), cause=error)
+    outcome, dropped = step.failed(error)
+    log.save_with_next(outcome, dropped)
+    if outcome.changed_arguments and keeps_place:  # Another try would pass for a new call, and get a new key.
+        run.stop_for_good(f"The step {spec.name!r} changed its argument in place, and then failed.")
 
 
 def _on_its_own(step: StepCall, action: Action) -> Flow:
@@ -198,8 +226,11 @@ def _on_its_own(step: StepCall, action: Action) -> Flow:
     yield partial(begin_step, run, first, at_most_once=not (spec.may_run_again or spec.skips))
     try:
         with step.entered():
-            value = yield from _skipping(spec, _finishing(step, action), run.claim.listener)
-    except Exception:
+            value = yield from _finishing(step, action)
+    except Exception as error:
+        if _is_skipped(spec, error, run.claim.listener):
+            yield partial(end_step, run, first)
+            return None
         if step.did_nothing:
             yield partial(end_step, run, replace(started, state="undone"))
         raise

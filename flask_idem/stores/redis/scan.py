@@ -8,7 +8,8 @@ from typing import Any
 
 from ..summary import FORMATS, TOKEN_BYTES
 
-#: Ends the name under which a large value waits for an instant, before it takes its record's place.
+#: Ends the name under which a large value waits for an instant, before it takes its record's place. An
+#: agenda's name ends so too.
 STAGED = ":staged"
 
 _BATCH = 100

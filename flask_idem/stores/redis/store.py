@@ -13,9 +13,10 @@ from urllib.parse import parse_qs
 
 from hiredis import pack_command
 
-from ..base import Entry, Finding, Found, Store, StoreError, StoreFullError, Then, Write
+from ..base import Appointment, Entry, Finding, Found, Store, StoreError, StoreFullError, Then, Write
 from ..pool import Line, Pool, is_a
 from ..summary import TOKEN_BYTES, is_unfinished
+from .agenda import appointments_of, listing, scheduling, unscheduling
 from .checks import NO_SCRIPTS, QUESTIONS, ReplicaError, judge, refusal
 from .clients import client_from_url, connect
 from .cluster import Cluster
@@ -113,6 +114,16 @@ class RedisStore(Store):
 
     def scan_unfinished(self, prefix: str) -> Iterator[tuple[str, Entry]]:
         return self.scan(prefix, unfinished=True)
+
+    def schedule(self, agenda: str, name: str, delay: float) -> bytes:
+        token: bytes = self._send(scheduling(agenda, name, delay))[0]
+        return token
+
+    def unschedule(self, agenda: str, name: str, token: bytes | None = None) -> None:
+        self._send(unscheduling(agenda, name, token))
+
+    def appointments(self, agenda: str, start: float, end: float, limit: int | None = None) -> list[Appointment]:
+        return appointments_of(self._send(listing(agenda, start, end, limit))[0])
 
     def check(self) -> list[Finding]:
         findings: list[Finding] = []

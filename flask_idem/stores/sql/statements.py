@@ -63,6 +63,8 @@ class Statements:
         self.page = entries.where(later_name).order_by(column.id).limit(_PAGE_ROWS)
         window = names.where(later_name).order_by(column.id).limit(_WINDOW_ROWS).subquery("w")
         self.window_end = sa.select(sa.func.max(window.c.id))
+        is_between = column.expires_at.between(self._later("_start"), self._later("_end"))
+        self._expiring = entries.where(is_between).order_by(column.expires_at)
         self.expired = names.where(expired).order_by(column.expires_at).with_for_update(skip_locked=True)
         self.remove_expired = table.delete().where(column.id.in_(sa.bindparam("names", expanding=True)) & expired)
         #: For one row and for two, where one statement can add a row or return the one that is there. For each row
@@ -82,14 +84,17 @@ class Statements:
 
     def _new_row(self, suffix: str) -> Row:
         column = self._table.c
-        later = sa.text(self.dialect.later.replace(":ttl", f":ttl{suffix}"))
         return {
             "id": sa.bindparam(f"name{suffix}"),
             **{name: sa.bindparam(f"new_{name}{suffix}", type_=column[name].type) for name in _COPIED},
             "created_at": self._now,
             "updated_at": self._now,
-            "expires_at": later.bindparams(sa.bindparam(f"ttl{suffix}", type_=sa.Double)),
+            "expires_at": self._later(suffix),
         }
+
+    def _later(self, suffix: str) -> sa.TextClause:
+        later = sa.text(self.dialect.later.replace(":ttl", f":ttl{suffix}"))
+        return later.bindparams(sa.bindparam(f"ttl{suffix}", type_=sa.Double))
 
     def _postgresql_claim(self, suffixes: list[str]) -> Any:
         column = self._table.c
@@ -200,6 +205,14 @@ class Statements:
                 page = page.where(column.id <= end)
         entries = [(row[0], _entry(*row[1:])) for row in connection.execute(page, {"name": after})]
         return entries, entries[-1][0] if len(entries) == _PAGE_ROWS else end
+
+    def read_expiring(
+        self, connection: sa.Connection, prefix: str, start: float, end: float, limit: int | None
+    ) -> list[tuple[str, Entry]]:
+        """The entries that have between ``start`` and ``end`` seconds left, by the index on expiry."""
+        statement = self._expiring.where(self._table.c.id.startswith(prefix, autoescape=True)).limit(limit)
+        rows = connection.execute(statement, {"ttl_start": float(start), "ttl_end": float(end)})
+        return [(row[0], _entry(*row[1:])) for row in rows]
 
     def purge(self, connection: sa.Connection, limit: int) -> int:
         # By name: a DELETE over a range would wait for other transactions' claims on MariaDB.

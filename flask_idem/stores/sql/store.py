@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm import scoped_session
 
-from ..base import Entry, Finding, Found, Store, Then, Write
+from ..base import HORIZON, Appointment, Entry, Finding, Found, Store, Then, Write, appointments_in
 from .calls import Calls
 from .connecting import connect
 from .engines import engine_from_url, engine_of, supported
@@ -131,6 +131,12 @@ class SQLAlchemyStore(Store):
 
     def scan_unfinished(self, prefix: str) -> Iterator[tuple[str, Entry]]:
         return self.scan(prefix, unfinished=True)
+
+    def appointments(self, agenda: str, start: float, end: float, limit: int | None = None) -> list[Appointment]:
+        def read(line: SQLLine) -> list[tuple[str, Entry]]:
+            return self.statements.read_expiring(line.connection, agenda, HORIZON + start, HORIZON + end, limit)
+
+        return list(appointments_in(agenda, self._calls().run(read, in_thread=True)))
 
     def purge(self, limit: int) -> int:
         return self._calls().run(lambda line: self.statements.purge(line.connection, limit), in_thread=True)
