@@ -17,8 +17,8 @@ def checkout(account: str, cart_id: str, cents: int) -> int | None:
         return None
     charge_id = charge(cents)
     record_charge(order_id, charge_id)
-    send_receipt(account, order_id)
-    record_email(order_id)
+    if send_receipt(account, order_id):
+        record_email(order_id)
     return order_id
 
 
@@ -44,9 +44,9 @@ def record_charge(order_id: int, charge_id: str) -> None:
     execute("UPDATE orders SET charge = ? WHERE id = ?", charge_id, order_id)
 
 
-@step  # At most once, since an email takes no key. If it is cut off, a person decides.
-def send_receipt(account: str, order_id: int) -> None:
-    provider_client.post("/emails", {"to": account, "text": f"Thank you for order {order_id}."}, {})
+@step(if_cut_off="skip")  # At most once, since an email takes no key. If it is cut off, it gives None.
+def send_receipt(account: str, order_id: int) -> int | None:
+    return provider_client.post("/emails", {"to": account, "text": f"Thank you for order {order_id}."}, {})["id"]
 
 
 @step(repeatable=True)

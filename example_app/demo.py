@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 from uuid import uuid4
 
 from flask import Response, request
@@ -68,12 +68,24 @@ def environment(**config: object) -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def serving(env: dict[str, str]) -> Iterator[int]:
+def logging_aside() -> Iterator[IO[str]]:
+    """The shop logs each mishap with a traceback. That log is shown only if the demo fails."""
+    with tempfile.TemporaryFile("a+") as log:
+        try:
+            yield log
+        except (Exception, SystemExit):
+            log.seek(0)
+            print(f"\nThe shop's log:\n{log.read()}", file=sys.stderr)
+            raise
+
+
+@contextmanager
+def serving(env: dict[str, str], log: IO[str] | None = None) -> Iterator[int]:
     with socket.create_server(("127.0.0.1", 0), backlog=RACERS * 2) as listener:
         port = listener.getsockname()[1]
         options = ["-c", str(CONFIG), "--preload", "--log-level", "warning", "-b", f"fd://{listener.fileno()}"]
         command = [sys.executable, "-m", "gunicorn", *options, "example_app:create_app()"]
-        server = subprocess.Popen(command, env=env, pass_fds=[listener.fileno()])
+        server = subprocess.Popen(command, env=env, stderr=log, pass_fds=[listener.fileno()])
     try:
         yield port
     finally:
@@ -143,7 +155,8 @@ def show_timeout(port: int) -> None:
     key = str(uuid4())
     mishaps.append(lambda: time.sleep(TIMEOUT_SECONDS * 10))
     first = call(port, "/orders", TEA, key)
-    show("The provider charges the card, but its answer comes too late.", first, first.status == 504)
+    is_pending = first.status == 409 and first.body["reason"] == "in_progress"
+    show("The provider charges the card, but answers too late. The checkout is pending, not failed.", first, is_pending)
     again = call(port, "/orders", TEA, key)
     show("The retry carries on, and gets that same charge.", again, is_order(again, 3))
 
@@ -184,7 +197,8 @@ def main() -> None:
     with (
         providing() as provider_port,
         environment(PROVIDER_PORT=provider_port, PROVIDER_TIMEOUT=TIMEOUT_SECONDS, IDEM_LEASE=LEASE_SECONDS) as env,
-        serving(env) as port,
+        logging_aside() as log,
+        serving(env, log) as port,
     ):
         for scene in (show_duplicates, show_race, show_timeout, show_kill):
             scene(port)

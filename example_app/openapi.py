@@ -34,7 +34,6 @@ def document() -> dict[str, Any]:
 
     wanted = _json({"type": "object", "required": ["item"], "properties": WANTED})
     create = {"requestBody": wanted, **_answers(201, "The new order.", "Order")}
-    create["responses"][504] = {"description": "The provider did not answer. Retry.", "content": {"text/html": {}}}
     index = _answers(200, "Your orders.", {"type": "array", "items": "Order"})
     spec.path("/orders", operations={"post": create, "get": index})
     for method, path, operation in [

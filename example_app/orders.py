@@ -13,7 +13,6 @@ from . import carts
 from .accounts import authenticate
 from .checkout import checkout
 from .database import HOLDS_KEYS, execute
-from .provider_client import ProviderError
 
 _ORDERS = "SELECT orders.*, account FROM orders JOIN carts ON carts.id = cart_id WHERE account = ?"
 
@@ -32,10 +31,8 @@ def create() -> ResponseReturnValue:
     if item not in list(carts.PRICES) or type(quantity) is not int or not 1 <= quantity <= carts.MOST:
         abort(400, f"Order 1 to {carts.MOST} of: {', '.join(carts.PRICES)}.")
     cart_id, cents = fill_cart(g.account, item, quantity)
-    try:
-        order_id = checkout(g.account, cart_id, cents)
-    except ProviderError:
-        abort(504, "The order is placed, but the provider did not answer. Retry with the same key to get it.")
+    # If the provider fails, WorkflowPending becomes 409 in_progress, and the client's retry gets the order.
+    order_id = checkout(g.account, cart_id, cents)
     return show(order_id), 201, {"Location": url_for(".show", order_id=order_id)}
 
 

@@ -6,16 +6,15 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from flask import Response, abort, current_app, flash, g, redirect, render_template, request, session, url_for
+from flask import Response, abort, flash, g, redirect, render_template, request, session, url_for
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import HTTPException
 
-from flask_idem import Blueprint, IdempotencyError, from_form
+from flask_idem import Blueprint, WorkflowPending, from_form
 
 from . import carts, orders
 from .checkout import checkout
 from .database import HOLDS_KEYS, execute
-from .provider_client import ProviderError
 
 HTMX = Path(__file__).parents[1] / "node_modules" / "htmx.org" / "dist"  # `make run` installs it.
 
@@ -74,11 +73,10 @@ def order(cart_id: str) -> ResponseReturnValue:
         abort(400)
     try:
         order_id = checkout(g.account, cart_id, cents)
-    except (ProviderError, IdempotencyError) as error:
+    except WorkflowPending:
+        # A resumer carries on. Once the order is written, its receipt shows how far the checkout has come.
         if not (order_id := find_cart(cart_id)["order_id"]):
             raise
-        # The order is written, and the rest is up to the resumer. The receipt shows how far it has come.
-        current_app.logger.warning("Order %s is not finished: %s", order_id, error)
     if order_id:
         return redirect(url_for(".receipt", order_id=order_id), 303)
     if earlier_id := find_cart(cart_id)["order_id"]:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -11,7 +12,7 @@ import requests
 from openapi_spec_validator import validate
 from prometheus_client.parser import text_string_to_metric_families
 
-from example_app import create_app, database, demo, provider
+from example_app import create_app, database, demo, provider, provider_client
 from example_app.extension import idem
 from flask_idem.testing import crash, race, store_down
 from tests.support.gunicorn import ROOT
@@ -45,6 +46,22 @@ def call(shop, method="POST", path="/orders", account="alice", key="k1", json=TE
 
 def stats(shop):
     return call(shop, "GET", "/admin/stats", "admin").json
+
+
+@contextmanager
+def losing_answers(lost_path):
+    """The provider does the work, and its answer never comes."""
+    post = provider_client.post
+
+    def post_and_lose(path, *details):
+        answer = post(path, *details)
+        if path == lost_path:
+            raise provider_client.ProviderError(f"{path} did not answer.")
+        return answer
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(provider_client, "post", post_and_lose)
+        yield
 
 
 def test_a_retry_gets_the_first_order(shop):
@@ -89,12 +106,22 @@ def test_a_purchase_that_was_cut_off_does_nothing_twice(shop, tmp_path, step, wh
     with crash(shop, when, step):
         call(shop)
     retry = call(shop)
-    if (when, step) == ("inside", "send_receipt"):
-        assert refusal(retry) == (409, "outcome_unknown")
-    else:
-        assert retry.status_code == 201
+    assert (retry.status_code, retry.json["emailed"]) == (201, (when, step) != ("inside", "send_receipt"))
     assert [(order["id"], order["charge"]) for order in call(shop, "GET").json] == [(1, "ch_1")]
     assert provider.create_app(tmp_path).test_client().get("/totals").json == {"charges": 1, "emails": 1}
+
+
+def test_a_purchase_is_pending_while_the_provider_fails(shop):
+    with losing_answers("/charges"):
+        assert refusal(call(shop)) == (409, "in_progress")
+    assert call(shop).json["charge"] == "ch_1"
+    assert charged(shop) == [600]
+
+
+def test_a_failed_email_does_not_hold_up_a_purchase(shop):
+    with losing_answers("/emails"):
+        answer = call(shop)
+    assert (answer.status_code, answer.json["emailed"]) == (201, 0)
 
 
 def test_the_counters_count(shop):
@@ -136,6 +163,17 @@ def test_a_cart_that_was_cut_off_is_charged_once(shop, step, finisher):
     assert charged(shop) == [950]
 
 
+def test_a_pending_cart_leads_to_a_receipt_that_the_resumer_completes(shop):
+    visitor, cart = filled_cart(shop)
+    with losing_answers("/charges"):
+        assert order(visitor, cart).location == "/receipts/1"
+    assert "Your payment is not confirmed yet" in visitor.get("/receipts/1").text
+    with shop.app_context():
+        idem.resume(now=True)
+    assert "You have paid" in visitor.get("/receipts/1").text
+    assert charged(shop) == [950]
+
+
 def test_tabs_that_order_one_cart_at_once_make_one_order(shop):
     visitor, cart = filled_cart(shop)
 
@@ -170,9 +208,8 @@ def test_a_cart_and_its_receipt_are_only_for_their_visitor(shop):
 def test_the_document_describes_the_answers_under_faults(shop):
     document = shop.test_client().get("/openapi.json").json
     answers = race(shop, partial(call, shop), 2)
-    with crash(shop, "inside", "send_receipt"):
-        call(shop, key="k2")
-    answers.append(call(shop, key="k2"))
+    with losing_answers("/charges"):
+        answers.append(call(shop, key="k2"))
     with store_down(shop):
         answers.append(call(shop, key="k3"))
     assert sorted(answer.status_code for answer in answers) == [201, 409, 409, 503]
