@@ -89,7 +89,7 @@ TOOLS = {
 
 setup(
     name="Flask-Idem",
-    version="0.3.0",
+    version="0.4.0",
     description="Idempotency keys for Flask: make a POST safe to retry.",
     long_description=README.read_text(encoding="utf-8") if README.exists() else "",
     long_description_content_type="text/markdown",
