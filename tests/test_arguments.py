@@ -181,6 +181,7 @@ def test_position_name_and_default_do_not_count(idem):
 @pytest.mark.parametrize("key", [None, lambda order, *_: order])
 def test_a_deploy_may_add_an_optional_parameter(idem, key):
     first = idem.once("ship", key=key)(lambda order: fresh())(1)
+    idem._apps.functions.clear()  # The deploy.
     assert idem.once("ship", key=key)(lambda order, express=False: fresh())(1) == first
 
 
@@ -199,9 +200,9 @@ def test_a_key_that_holds_nothing_is_refused(idem, key):
 def test_without_a_key_function_a_missing_argument_is_refused(idem):
     with pytest.raises(ConfigurationError, match="'order' is None"):
         idem.once("ship")(lambda order, cents: None)(None, 100)
-    for function in (fresh, lambda: None, lambda day=None: None):
+    for number, function in enumerate([fresh, lambda: None, lambda day=None: None]):
         with pytest.raises(ConfigurationError, match="no arguments to make its key of"):
-            idem.once("ship")(function)()
+            idem.once(f"ship {number}")(function)()
     page = idem.once("page")(lambda number=1: fresh())
     assert page() == page(1) != page(2)
 

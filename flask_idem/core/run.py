@@ -16,6 +16,7 @@ from .endings import GIVE_BACK, HOLD, STORE, Effect, Ending, Fate, fate_of
 from .errors import StepError
 from .halts import PATCH_IT, Halt, Misfit
 from .opaque import Opaque
+from .outages import summarise
 from .record import encode
 from .steps.log import StepLog
 from .steps.results import UNFIT
@@ -201,11 +202,14 @@ class Run(Body):
 
     # Ending
 
-    def ended_short(self) -> Misfit | None:
-        """If it ended now, whether that would be before a step that an earlier attempt took."""
+    def ended_short(self, error: BaseException | None = None) -> Misfit | None:
+        """Whether an ending now, perhaps with this error, would come before a saved step."""
         if self.log is None or self.is_recovering or self.is_cleared or (step := self.log.missed_step) is None:
             return None
-        return Misfit(f"The code ended before the step {step.name!r}, which an earlier attempt took.", PATCH_IT)
+        how = "" if error is None else f" It raised {summarise(error)}."
+        misfit = Misfit(f"The code ended before the step {step.name!r}, which an earlier attempt took.{how}", PATCH_IT)
+        misfit.__cause__ = error
+        return misfit
 
     def end(self, ending: Ending, answer: Answer, error: BaseException | None = None) -> Fate | None:
         """Raises ``StoreError`` if the run's transaction did not commit."""

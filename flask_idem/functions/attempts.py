@@ -17,7 +17,6 @@ from ..core.endings import Terms
 from ..core.flows import Flow
 from ..core.halts import KILLS, Halt, Misfit, Postponed, halt_in
 from ..core.keyspace import Keyspace
-from ..core.outages import summarise
 from ..core.record import Record
 from ..core.run import Run
 from ..core.steps.arguments import Identity
@@ -101,9 +100,7 @@ def _judge(run: Run, error: BaseException) -> tuple[Ending, BaseException]:
         return Ending.POSTPONED, error
     refusal = refusal_in(error) or error
     is_transient = isinstance(refusal, IdempotencyError) and refusal.retry_after is not None
-    if not is_transient and isinstance(error, Exception) and (misfit := run.ended_short()):
-        misfit.detail = f"{misfit.detail} It raised {summarise(error)}."
-        misfit.__cause__ = error
+    if not is_transient and isinstance(error, Exception) and (misfit := run.ended_short(error)):
         return Ending.MISFIT, misfit
     if status_of_abort(error) and not run.needs_a_person:
         return Ending.ANSWER, error

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -49,9 +48,12 @@ def rehearse(runtime: Runtime, found: Stored) -> Misfit | None:
         claim.history = pages.history(record, found.read_beside)
         claim.taken_state = record.state
         run = Run(claim, before_step=_stop)
-        with suppress(Halt, Exception, SystemExit):  # However the code ends, the run knows whether it has fitted.
+        error = None
+        try:
             drive(call, partial(_as_run, run))
-        verdict = run.halt if isinstance(run.halt, Halt) else run.ended_short()
+        except (Halt, Exception, SystemExit) as raised:  # However the code ends, the run knows whether it has fitted.
+            error = raised
+        verdict = run.halt if isinstance(run.halt, Halt) else run.ended_short(error)
         run.abandon()
     return verdict if isinstance(verdict, Misfit) else None
 

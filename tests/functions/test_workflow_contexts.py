@@ -47,7 +47,7 @@ def test_it_has_its_callers_context_variables_but_not_its_request_or_g(market, i
 
 
 @pytest.mark.parametrize("uses_g", [False, True])
-@pytest.mark.parametrize("caller", ["a view", "a script"])
+@pytest.mark.parametrize("caller", ["a view", "a command"])
 def test_its_callers_scoped_session_stays(market, tmp_path, uses_g, caller):
     engine = sa.create_engine(f"sqlite:///{tmp_path / 'orders.db'}")
     Base.metadata.create_all(engine)
@@ -65,7 +65,8 @@ def test_its_callers_scoped_session_stays(market, tmp_path, uses_g, caller):
         return "", 201
 
     market.view(view)
-    market.post() if caller == "a view" else view()
+    with market.app.app_context():
+        market.post() if caller == "a view" else view()
     assert session.scalars(sa.select(Order.state)).all() == ["paid"]
     session.remove()
 

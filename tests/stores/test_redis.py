@@ -172,6 +172,14 @@ def test_the_commands_that_the_manual_lists_are_enough(server):
     assert not any(finding.is_problem for finding in store.check())
 
 
+def test_the_commands_that_the_manual_lists_for_workflows_are_enough(server):
+    store = as_user(server, "-@all", "+eval", "+zadd", "+zrem", "+zscore", "+zrange", "+time")
+    store.schedule("idem:d:", "idem:a", -1)
+    [appointment] = store.appointments("idem:d:", -60, 0)
+    store.unschedule("idem:d:", "idem:a", appointment.token)
+    assert store.appointments("idem:d:", -60, 0) == []
+
+
 def test_check_only_notes_that_info_is_denied(server):
     [note] = as_user(server, "-@dangerous").check()
     assert "INFO" in note.message and not note.is_problem and not note.at_startup

@@ -291,7 +291,7 @@ def test_an_async_def_behind_a_plain_decorator_has_not_run(shop, as_step):
     once = app.idem.once("pay", resumable=as_step)
     with pytest.raises(StepError if as_step else ConfigurationError, match="directly above"):
         once(lambda cents: step(hidden)(cents))(1) if as_step else once(hidden)(1)
-    asyncio.run(once(step(charge))(1))
+    asyncio.run(shop(lambda: "ok").idem.once("pay", resumable=as_step)(step(charge))(1))
     assert shop.ran == [1]
 
 
