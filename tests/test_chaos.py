@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from tests import soak
-from tests.chaos.checker import Findings, check, check_workflows
-from tests.chaos.evidence import Answer, Effect, Moment, Order, payments_due
+from tests.chaos.checker import Findings, check, check_sales
+from tests.chaos.evidence import Answer, Effect, Moment, Order, Trouble, payments_due, sale_of
 from tests.chaos.run import SERVERS, Plan, Result, run
 from tests.support.fixtures import needing_programs
 
@@ -62,23 +62,57 @@ def test_a_transaction_leaves_one_row_for_every_answer_and_no_key_unknown(store,
 
 
 @pytest.mark.parametrize("store", ["sqlite", "redis", "postgresql", "mariadb"])
-def test_resumers_finish_every_workflow_though_no_client_retries(store, tmp_path):
+def test_every_sale_ends_paid_or_refunded_whether_or_not_its_client_retries(store, tmp_path):
     with needing_programs():
         result = run(Plan("workflows", store, requests=150, kills=5, outages=0), tmp_path)
     assert result.problems == []
     assert result.resumed and result.killed_resumers
+    assert result.findings.paid and result.findings.refunded and result.findings.seen_to_fail
 
 
-def test_a_workflow_that_charges_under_new_keys_and_gives_up_is_found_out(tmp_path):
+def test_a_careless_sale_is_found_out(tmp_path):
     result = run(Plan("workflows", "sqlite", requests=100, kills=0, outages=0, careless=True), tmp_path)
-    assert list(result.findings.violations) == ["doubles", "unfinished"]
+    expected = {"doubles", "unfinished", "paid_and_refunded", "charged_for_nothing", "charged_after_failure"}
+    assert result.findings.violations.keys() >= expected
 
 
-def test_checker_finds_a_workflow_that_lacks_an_effect_and_an_attempt_that_was_won_twice():
-    assert check_workflows([], EFFECTS, [], [(ADA, 2), (ADA, 2)]).violations == {
-        "unfinished": [ADA],
-        "won_twice": [ADA],
-    }
+def order_with(trouble, *, client_retries=False):
+    orders = (Order("ada", f"order-{number}") for number in range(1000))
+    return next(order for order in orders if sale_of(order) == (trouble, client_retries))
+
+
+def violations_of_sale(order, steps, *answers, attempts=(1,)):
+    effects = [Effect(order, str(number), step) for number, step in enumerate(steps.split())]
+    answers = [Answer(order, 1, *answer) for answer in answers]
+    return list(check_sales(answers, effects, [(order, number) for number in attempts]).violations)
+
+
+PENDING, PAYMENT_FAILED = (409, "in_progress"), (200, "payment_failed")
+
+
+@pytest.mark.parametrize(
+    ("trouble", "steps", "answer", "violations"),
+    [
+        (Trouble.NONE, "create charge payout mail record", PENDING, []),
+        (Trouble.NONE, "create charge refund record", PENDING, []),
+        (Trouble.NONE, "create charge payout refund record", PENDING, ["paid_and_refunded"]),
+        (Trouble.NONE, "create charge record", PENDING, ["charged_for_nothing"]),
+        (Trouble.NONE, "create charge payout mail mail record", PENDING, ["doubles"]),
+        (Trouble.NONE, "create", PENDING, ["unfinished"]),
+        (Trouble.NONE, "create", PAYMENT_FAILED, ["wrong", "unfinished"]),
+        (Trouble.DECLINED, "create", PAYMENT_FAILED, []),
+        (Trouble.DECLINED, "create charge payout record", PENDING, []),
+        (Trouble.DECLINED, "create charge payout record", PAYMENT_FAILED, ["charged_after_failure"]),
+    ],
+)
+def test_checker_judges_how_a_sale_ended(trouble, steps, answer, violations):
+    assert violations_of_sale(order_with(trouble), steps, answer) == violations
+
+
+def test_checker_finds_a_retrying_buyer_without_an_answer_and_an_attempt_that_was_won_twice():
+    order = order_with(Trouble.DECLINED, client_retries=True)
+    assert violations_of_sale(order, "create", PENDING, PAYMENT_FAILED) == []
+    assert violations_of_sale(order, "create", PENDING, attempts=(2, 2)) == ["unanswered", "won_twice"]
 
 
 def test_the_same_run_without_protection_has_doubles(tmp_path):

@@ -20,7 +20,7 @@ RUNS = {
     **{f"{store}-retries": Plan("claim", store, 3000, kills=10, outages=0) for store in STORES},
     **{f"{store}-steps": Plan("steps", store, 3000, kills=200, outages=9) for store in STORES},
     **{f"{store}-transaction": Plan("transaction", store, 3000, kills=40, outages=9) for store in STORES[-2:]},
-    **{f"{store}-workflows": Plan("workflows", store, 1500, kills=40, outages=6) for store in LISTING_STORES},
+    **{f"{store}-workflows": Plan("workflows", store, 3000, kills=40, outages=6) for store in LISTING_STORES},
     "off": Plan("off", "redis", 3000, kills=40, outages=12),
 }
 
@@ -80,6 +80,12 @@ def _row(name: str, result: Result) -> dict[str, object]:
         "unanswered": len(findings.unanswered),
         "resumers killed": result.killed_resumers,
         "resumed": result.resumed,
+        "paid": findings.paid,
+        "refunded": findings.refunded,
+        "seen to fail": findings.seen_to_fail,
+        "both": len(findings.paid_and_refunded),
+        "neither": len(findings.charged_for_nothing),
+        "charged after a failure": len(findings.charged_after_failure),
         "unfinished": len(findings.unfinished),
         "prompt retries": findings.prompt,
         "not replayed": len(findings.not_replayed),

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from .evidence import Answer, Effect, Moment, Order, Payment, payments_due
+from .evidence import Answer, Effect, Moment, Order, Payment, Trouble, payments_due, sale_of
 
 _PASSING = {
     (0, ""),
@@ -17,6 +17,7 @@ _PASSING = {
     (422, "view_refused"),
 }
 _UNKNOWN = (409, "outcome_unknown")
+_PAYMENT_FAILED = (200, "payment_failed")
 
 
 def is_passing(answer: Answer) -> bool:
@@ -33,6 +34,10 @@ class Findings:
     #: The prompt retries that were answered, and those that did not get the replay, which only an outage excuses.
     prompt: int = 0
     not_replayed: list[Answer] = field(default_factory=list)
+    #: How many sales ended in each way.
+    paid: int = 0
+    refunded: int = 0
+    seen_to_fail: int = 0
     # The rest are violations.
     doubles: list[Order] = field(default_factory=list)
     #: Paid the wrong recipient or amount, or answered with success while a payment was missing.
@@ -44,10 +49,14 @@ class Findings:
     unfinished: list[Order | str] = field(default_factory=list)
     #: Two processes both made the same attempt at a workflow.
     won_twice: list[Order] = field(default_factory=list)
+    paid_and_refunded: list[Order] = field(default_factory=list)
+    charged_for_nothing: list[Order] = field(default_factory=list)
+    charged_after_failure: list[Order] = field(default_factory=list)
 
     @property
     def violations(self) -> dict[str, list]:
         names = ("doubles", "mispaid", "wrong", "unknown_otherwise", "unanswered", "unfinished", "won_twice")
+        names += ("paid_and_refunded", "charged_for_nothing", "charged_after_failure")
         return {name: getattr(self, name) for name in names if getattr(self, name)}
 
 
@@ -101,19 +110,35 @@ def check(
     return findings
 
 
-def check_workflows(
-    answers: list[Answer], effects: list[Effect], payments: list[Payment], attempts: list[tuple[Order, int]]
-) -> Findings:
-    """No client retries, so none is owed a final answer. Each workflow that began is owed all of its effects."""
-    findings = check(answers, effects, {}, [], payments=payments)
+def check_sales(answers: list[Answer], effects: list[Effect], attempts: list[tuple[Order, int]]) -> Findings:
+    """A sale that began is owed all of its effects, unless it was declined. Only a mail may be missing."""
+    failures = [answer for answer in answers if (answer.status, answer.reason) == _PAYMENT_FAILED]
+    findings = check([answer for answer in answers if answer not in failures], effects, {}, [])
+    seen_to_fail = {answer.order for answer in failures}
     begun = {order for order, _ in attempts}
-    made = {(effect.order, effect.step) for effect in effects}
-    findings.keys = len(begun)
-    findings.unanswered = []
+    made: dict[Order, set[str]] = defaultdict(set)
+    for effect in effects:
+        made[effect.order].add(effect.step)
+
+    findings.keys, findings.seen_to_fail = len(begun), len(seen_to_fail)
+    findings.wrong += [answer for answer in failures if sale_of(answer.order).trouble is not Trouble.DECLINED]
+    findings.unanswered = [
+        order for order in findings.unanswered if sale_of(order).client_retries and order not in seen_to_fail
+    ]
     findings.won_twice = [order for (order, _), count in Counter(attempts).items() if count > 1]
     for order in sorted(begun):
-        steps = ["create", "charge", *(f"pay {due.recipient} {due.cents}" for due in payments_due(order)), "record"]
-        if not made.issuperset((order, step) for step in steps):
+        steps = made[order]
+        is_paid, is_refunded = "payout" in steps, "refund" in steps
+        findings.paid += is_paid
+        findings.refunded += is_refunded
+        if is_paid and is_refunded:
+            findings.paid_and_refunded.append(order)
+        if "charge" in steps and not (is_paid or is_refunded):
+            findings.charged_for_nothing.append(order)
+        if "charge" in steps and order in seen_to_fail:
+            findings.charged_after_failure.append(order)
+        was_declined = sale_of(order).trouble is Trouble.DECLINED and steps == {"create"}
+        if not (was_declined or steps >= {"create", "charge", "record"}):
             findings.unfinished.append(order)
     return findings
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from .app import LEASE, WISHES
 from .checker import is_passing
-from .evidence import Answer, Order, payments_due
+from .evidence import Answer, Order, payments_due, sale_of
 
 # They share key strings.
 CALLERS = ("ada", "bob", "cy", "di")
@@ -36,13 +36,13 @@ class Basket(NamedTuple):
 
 
 class Clients:
-    def __init__(self, ports: list[int], seed: int, *, retry: bool = True) -> None:
+    def __init__(self, ports: list[int], seed: int, *, of_sales: bool = False) -> None:
         self.answers: list[Answer] = []
         #: An order got no final answer in time, which ends the run.
         self.gave_up = False
         self._ports = ports
         self._seed = seed
-        self._retry = retry
+        self._of_sales = of_sales
         self._numbers = itertools.count()
         self._baskets: dict[Order, Basket] = {}
 
@@ -54,7 +54,7 @@ class Clients:
                 await self._place(next(self._numbers))
 
         await asyncio.gather(*(keep_ordering() for _ in range(_OPEN_ORDERS)))
-        if not self._retry:
+        if self._of_sales:
             return
         # A key is unknown only for a while where its owner was cut off for a whole lease, and lived.
         last = {answer.order: answer for answer in self.answers if not answer.altered}
@@ -66,15 +66,23 @@ class Clients:
         dice = random.Random(f"{self._seed} {number}")
         rotated = order.caller not in SCOPED and dice.random() < 0.3
         basket = self._baskets[order] = Basket(order, mail=dice.random() < 0.5, rotated=rotated)
-        if not self._retry:
-            async with self._connections:
-                await self._ask(dice.choice(self._ports), basket, f"{order.caller}-old", dice)
+        if self._of_sales:
+            await self._buy(basket._replace(rotated=False), dice)
             return
         answers = await asyncio.gather(*(self._deliver(basket, dice) for _ in range(dice.choice((1, 1, 2, 3)))))
         # Another request under another API key would be another customer's.
         if answers[0].status == 201 and not basket.rotated and dice.random() < 0.05:
             await self._deliver(basket, dice, altered=True)
         await self._deliver(basket, dice)
+
+    async def _buy(self, basket: Basket, dice: random.Random) -> None:
+        """One request at a time: any that arrived after "payment failed" would rightly start the sale again."""
+        if sale_of(basket.order).client_retries:
+            if (await self._deliver(basket, dice)).receipt:
+                await self._deliver(basket, dice)
+            return
+        async with self._connections:
+            await self._ask(dice.choice(self._ports), basket, f"{basket.order.caller}-old", dice)
 
     async def _deliver(self, basket: Basket, dice: random.Random, *, altered: bool = False) -> Answer:
         api_key = f"{basket.order.caller}-{dice.choice(('old', 'new')) if basket.rotated else 'old'}"
@@ -102,12 +110,14 @@ class Clients:
             f"Idempotency-Key: {order.key}\r\nChaos-Pause: {pause}\r\nChaos-Wish: {wish}\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
         )
+        # A request whose client has hung up may arrive after that client's retry.
+        must_wait = self._of_sales and sale_of(order).client_retries
         answer = Answer(order, 0, 0, rotated=basket.rotated, **kind)
         with suppress(OSError, EOFError, asyncio.TimeoutError):
             reader, writer = await asyncio.open_connection("127.0.0.1", port)
             try:
                 writer.write(message.encode())
-                if dice.random() > 0.01:  # Otherwise it hangs up.
+                if dice.random() > 0.01 or must_wait:  # Otherwise it hangs up.
                     answer = await asyncio.wait_for(_read(reader, answer, api_key), 30)
             finally:
                 writer.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import json
 import os
 import random
@@ -34,6 +35,31 @@ def payments_due(order: Order) -> list[Payment]:
     dice = random.Random(repr(order))
     amounts = dice.sample(range(1, 10_000), dice.choice((2, 3)))
     return [Payment(order, dice.choice(("eve", "fay", "gus", "hal")), cents) for cents in amounts]
+
+
+class Trouble(enum.Enum):
+    """What goes wrong in a sale."""
+
+    NONE = enum.auto()
+    #: The workflow raises before it charges, and the view answers "payment failed".
+    DECLINED = enum.auto()
+    PAYOUT_FOR_A_WHILE = enum.auto()
+    PAYOUT_FOR_GOOD = enum.auto()
+    # These steps raise after their effect.
+    CREATE = enum.auto()
+    CHARGE = enum.auto()
+    MAIL = enum.auto()
+    RECORD = enum.auto()
+
+
+class Sale(NamedTuple):
+    trouble: Trouble
+    client_retries: bool
+
+
+def sale_of(order: Order) -> Sale:
+    dice = random.Random(f"sale {order}")
+    return Sale(dice.choice([*Trouble, *[Trouble.NONE] * 4]), dice.random() < 0.5)
 
 
 class Answer(NamedTuple):

@@ -17,12 +17,13 @@ from tests.support.gunicorn import Gunicorn
 from tests.support.proxy import Proxy
 from tests.support.servers import MariaDBServer, MemcachedServer, PostgresServer, RedisServer
 
-from . import workflows
+from . import sales
 from .app import has_database
-from .checker import Findings, check, check_workflows
+from .checker import Findings, check, check_sales
 from .clients import Clients
 from .evidence import Effect, Journal, Moment, Order, Payment
 from .faults import Faults, file_outages, server_outages
+from .resumers import Resumers, wait_for_resumers
 
 SERVERS = {
     "redis": RedisServer,
@@ -51,7 +52,7 @@ class Plan:
     outages: int
     seed: int = 1
     #: With steps, all of an order's payments go under one key: a mistake that the checker must find.
-    #: A careless workflow makes two others.
+    #: A careless sale makes four others.
     careless: bool = False
 
 
@@ -102,11 +103,11 @@ def run(plan: Plan, folder: Path) -> Result:
             with database.connect() as connection:
                 connection.exec_driver_sql(_ORDERS)
 
-        module = "workflows" if has_workflows else "app"
+        module = "sales" if has_workflows else "app"
         app = f"tests.chaos.{module}:create_app({plan.mode!r}, {url!r}, {str(folder)!r}, {plan.careless})"
         env = {"SSL_CERT_FILE": os.devnull}  # PyMySQL loads every trusted certificate for each connection.
         fleet = {kind: Gunicorn(app, "-k", kind, "-w2", "-t300", *more, env=env) for kind, more in WORKERS.items()}
-        resumers = workflows.Resumers(app, env, folder / "resumers.log")
+        resumers = Resumers(app, env, folder / "resumers.log")
 
         def victims() -> list[int]:
             dead = {kill.pid for kill in faults.kills[-10:]}
@@ -123,7 +124,7 @@ def run(plan: Plan, folder: Path) -> Result:
             if has_workflows:
                 serving.enter_context(resumers)
             ports = [serving.enter_context(gunicorn).port for gunicorn in fleet.values()]
-            clients = Clients(ports, plan.seed, retry=not has_workflows)
+            clients = Clients(ports, plan.seed, of_sales=has_workflows)
             faults = Faults(outages, victims, journal, plan.seed)
             seconds = _storm(plan, clients, faults)
             if has_workflows:
@@ -132,9 +133,7 @@ def run(plan: Plan, folder: Path) -> Result:
                 for gunicorn in fleet.values():
                     gunicorn.process.wait(60)
                 direct_url = url if plan.store == "sqlite" else server.url
-                not_done = workflows.wait_for_resumers(
-                    workflows.create_app(plan.mode, direct_url, folder, plan.careless)
-                )
+                not_done = wait_for_resumers(sales.create_app(plan.mode, direct_url, folder, plan.careless))
 
         entries = journal.read()
         rows = []
@@ -146,14 +145,14 @@ def run(plan: Plan, folder: Path) -> Result:
         (folder / f"{kind}.log").write_text(gunicorn.log)
     (folder / "events.log").write_text("\n".join(map(repr, [*faults.kills, *clients.answers])))
     honoured = _honoured(entries["payment"])
-    payments = list(honoured.values()) if plan.mode in ("steps", "workflows") else None
+    payments = list(honoured.values()) if plan.mode == "steps" else None
     made = [*rows, *entries["effect"], *set(map(tuple, entries["provider"]))]
     made += [(*paid.order, f"pay {paid.recipient} {paid.cents}", key) for key, paid in honoured.items()]
     effects = [Effect(Order(caller, key), receipt, step) for caller, key, step, receipt in made]
     failures = {Order(*order) for order in entries["failure"]}
     if has_workflows:
         attempts = [(Order(caller, key), number) for caller, key, number, _ in entries["attempt"]]
-        findings = check_workflows(clients.answers, effects, payments, attempts)
+        findings = check_sales(clients.answers, effects, attempts)
         findings.unfinished += not_done
     else:
         findings = check(clients.answers, effects, _exposures(plan.mode, entries), faults.kills, failures, payments)
