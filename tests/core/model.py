@@ -29,6 +29,14 @@ class Sign:
 
 
 @dataclass(frozen=True)
+class Failed:
+    """The outcome of a step that raised, once the code has gone on from that."""
+
+    message: str
+    did_nothing: bool
+
+
+@dataclass(frozen=True)
 class Held:
     """What stands under a name."""
 
@@ -38,7 +46,7 @@ class Held:
     state: str
     leased: bool
     resumable: bool
-    #: The result of each finished step.
+    #: The outcome of each step that has one: its result, or a ``Failed``.
     steps: dict
     #: The steps that may have done something, finished or not.
     begun: frozenset
@@ -98,6 +106,8 @@ class Try:
 
     kept = released = committed = stepped = cut_off = lost = halted = recovering = False
     taken = confirmed = None
+    #: How its latest step has failed, until it begins another.
+    failure = None
     position = tried = 0
     begun = raised = frozenset()
 
@@ -203,6 +213,11 @@ class Try:
         self.model.kept.discard(self)
 
     def begin_step(self, kind):
+        if self.failure and self.tried == self.position:  # It has gone on, so this write saves that failure for good.
+            self.steps[self.position - 1] = self.failure
+            self.begun |= {self.position - 1}
+            self.stepped |= not self.failure.did_nothing
+        self.failure = None
         self.cut_off, before = kind == "once", self.begun
         self.begun, self.tried = before | {self.position}, self.position + 1
         if not self.checkpoint():
@@ -218,6 +233,14 @@ class Try:
             self.steps[self.position] = result
             self.pass_step()
         self.checkpoint()
+
+    def fail_step(self, failure):
+        self.failure = failure
+        self.raised |= {self.position}
+
+    def go_on(self):
+        """The code catches the step's exception, and its next step is another."""
+        self.position += 1
 
     def undo_step(self):
         self.begun -= {self.position}
@@ -237,7 +260,9 @@ class Try:
         return not self.halted
 
     def pass_step(self):
-        self.stepped, self.position = True, self.position + 1
+        outcome = self.steps[self.position]
+        self.stepped |= not (isinstance(outcome, Failed) and outcome.did_nothing)
+        self.position += 1
 
     def fate(self, ending):
         if self.halted and ending in ("DONE", "DECLINED"):
@@ -255,7 +280,7 @@ class Try:
             # It never came to a step that an earlier try took, so the request is not finished.
             return "as if killed" if self.policy == "resumable" and not must_not_repeat else "unknown"
         # A killed run, or a step that raised, may have done anything, so then a refusal proves nothing.
-        in_doubt = (self.taken and self.taken.state == "running") or self.begun & self.raised
+        in_doubt = (self.taken and self.taken.state == "running") or (self.begun & self.raised) - self.steps.keys()
         if ending == "DECLINED" and not in_doubt:
             return "given back"
         if must_not_repeat:

@@ -14,19 +14,22 @@ from hypothesis import strategies as st
 from flask_idem.core import endings, outages, pointers
 from flask_idem.core.claim import Answer, Claim, ClaimLostError
 from flask_idem.core.endings import Effect, Ending, Fate, Terms
+from flask_idem.core.halts import Halt
 from flask_idem.core.keeper import Keeper, keepers
 from flask_idem.core.keyspace import Keyspace
 from flask_idem.core.pointers import Pointer
 from flask_idem.core.record import TOKEN_BYTES, Record, data_of, unpack
-from flask_idem.core.run import Halt, Run
-from flask_idem.core.steps import pages
+from flask_idem.core.run import Run
+from flask_idem.core.steps import pages, recalling
 from flask_idem.core.steps import taking as steps
+from flask_idem.core.steps.log import StepLog
 from flask_idem.core.steps.results import Codec
+from flask_idem.core.steps.spec import REPEAT_SECONDS, Spec
 from flask_idem.stores import MemoryStore, Store, StoreError
 from flask_idem.stores.base import Work
 
 from .claims import Listener
-from .model import Model, NoReply, Sender, Try
+from .model import Failed, Model, NoReply, Sender, Try
 
 # No run takes a lease of real time, or has a ttl of leases.
 LEASE, TTL = 1000, 1_000_000
@@ -139,8 +142,8 @@ class Worker:
             result = end.value
         except Halt:
             result = "halted"
-        except LookupError:
-            result = "raised"
+        except LookupError as error:
+            result = f"raised {error}"
         else:
             return "inside"
         self.flow = None
@@ -243,21 +246,25 @@ class Promises:
         expected = worker.expected
         if worker.flow:
             self.leave_step(worker, dice)
-        elif worker.run.claim.terms.allows_steps and not (
-            expected.halted or expected.cut_off or expected.position == STEPS
-        ):
+        elif worker.run.claim.terms.allows_steps and not (expected.halted or expected.position == STEPS):
             self.enter_step(worker, dice)
 
     def enter_step(self, worker, dice):
         expected = worker.expected
         kind = self.kinds[expected.position]
-        spec = steps.Spec(
-            f"step {expected.position}", kind == "repeatable", kind == "transaction", CODEC, "", lambda call: b""
+        spec = Spec(
+            f"step {expected.position}",
+            CODEC,
+            function="",
+            spell=lambda call: b"",
+            repeat_for=REPEAT_SECONDS if kind == "repeatable" else None,
+            transaction=kind == "transaction",
         )
         worker.flow = steps.take_step(worker.run, spec, OWN_FUNCTION)
         outcome = worker.outcome(worker.flow.send)
         if expected.position in expected.steps:
-            assert outcome == expected.steps[expected.position]
+            saved = expected.steps[expected.position]
+            assert outcome == (f"raised {saved.message}" if isinstance(saved, Failed) else saved)
             expected.pass_step()
         else:
             assert outcome == ("inside" if expected.begin_step(kind) else "halted")
@@ -266,17 +273,20 @@ class Promises:
             self.model.effects.append((expected, expected.position))
 
     def leave_step(self, worker, dice):
-        """After an exception the view may try the step again, as in a loop, unless it may have taken effect."""
+        """After an exception the view goes on to the next step, or tries this one again if that is safe."""
         expected = worker.expected
         kind = self.kinds[expected.position]
-        if worker.does_nothing or dice.random() < 0.15:
+        if worker.does_nothing or dice.random() < 0.2:
             worker.context.run(steps.step_of, worker.run).is_released = worker.does_nothing
-            assert worker.outcome(worker.flow.throw, LookupError()) == "raised"
-            expected.raised |= {expected.position}
+            failure = Failed(dice.randbytes(4).hex(), did_nothing=worker.does_nothing or kind == "transaction")
+            assert worker.outcome(worker.flow.throw, LookupError(failure.message)) == f"raised {failure.message}"
+            expected.fail_step(failure)
             if kind == "transaction":
                 expected.undo_step()
             elif worker.does_nothing:
                 expected.end_step(None)
+            if expected.cut_off or dice.random() < 0.5:
+                expected.go_on()
             return
         result = dice.randbytes(dice.choice([1, 1500]))  # Two long ones make a page.
         if kind == "transaction":
@@ -347,7 +357,11 @@ class Promises:
                 assert (record.fingerprint, record.proofs, record.state) == (held.body, (held.caller,), held.state)
                 assert (record.response, record.is_leased(entry.time_left)) == (held.response, held.leased)
                 history = pages.history(record, lambda page: data_of(self.store.read(page).value))
-                assert {step.index for step in history if step.state == "finished"} == held.steps.keys()
+                outcomes = {step.index: step.state for step in history if step.state in ("finished", "failed")}
+                assert outcomes == {
+                    index: "failed" if isinstance(outcome, Failed) else "finished"
+                    for index, outcome in held.steps.items()
+                }
 
 
 def drive(store, monkeypatch, examples):
@@ -407,6 +421,21 @@ def test_the_model_notices_a_broken_shared_mark(monkeypatch):
 
 def test_the_model_notices_a_plain_run_that_is_resumed(monkeypatch):
     monkeypatch.setattr(Record, "is_resumable", True)
+    assert_noticed(monkeypatch)
+
+
+def test_the_model_notices_a_failure_that_is_not_saved(monkeypatch):
+    monkeypatch.setattr(StepLog, "put_outcomes", lambda self: None)
+    assert_noticed(monkeypatch)
+
+
+def test_the_model_notices_a_failure_that_is_saved_before_the_code_has_gone_on(monkeypatch):
+    monkeypatch.setattr(StepLog, "save_with_next", lambda self, outcome, dropped=(): self.put(outcome))
+    assert_noticed(monkeypatch)
+
+
+def test_the_model_notices_a_saved_failure_that_comes_back_as_another(monkeypatch):
+    monkeypatch.setattr(recalling, "unpack_failure", lambda data: LookupError())
     assert_noticed(monkeypatch)
 
 
