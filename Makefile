@@ -8,7 +8,7 @@ NEWEST := $(lastword $(PYTHONS))
 WORKERS ?= 6
 PYTEST := $(BIN)/python -m pytest --dist worksteal
 DENO := DENO_NO_UPDATE_CHECK=1 $(BIN)/deno
-SCRIPTS := flask_idem/web/static
+SCRIPTS := flask_idem/web/browser/static
 EVERYDAY := --ignore tests/servers --ignore tests/test_chaos.py --ignore tests/test_packaging.py
 QUICK := -m 'not browser and not slow' --ignore tests/integrations --ignore tests/test_docs.py
 

@@ -5,10 +5,10 @@ from .core.errors import ResultError, StepError
 from .current import RUN_AGAIN, current_claim, is_replay
 from .errors import ConfigurationError, IdempotencyError, KeyStateError, WorkflowPending
 from .extension import Idempotency
-from .functions.keys import KeyRecord, StepRecord
 from .functions.steps import step
+from .functions.stored import KeyRecord, StepRecord
 from .web.declaring.declare import Blueprint, IdempotentMixin, exempt, idempotent, webhook
-from .web.request.keys import from_form, from_header, from_json, from_route
+from .web.request.key import from_form, from_header, from_json, from_route
 
 __all__ = [
     "RUN_AGAIN",

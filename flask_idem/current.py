@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
-from typing import Any
+from typing import Any, Protocol
 from uuid import uuid4
 
 import flask
@@ -16,7 +16,8 @@ from .core.claim import ClaimLostError
 from .core.run import Run
 from .core.steps.call import is_patched, key_for, step_of
 from .errors import ConfigurationError, IdempotencyError
-from .stores.base import StoreError, Work
+from .stores.base import StoreError
+from .stores.database_writes import DatabaseWrites
 
 #: A request holds its gate and its run under these names. Flask's ``g`` may outlive a request, and a copied context
 #: does not share it. Each request that is really served has ``RUN``, if only as ``None``.
@@ -29,6 +30,20 @@ get_request: Callable[[], flask.Request] = flask.request._get_current_object  # 
 
 #: The run of the innermost view, stream or function, and the request in which it was called.
 running: ContextVar[tuple[Run | None, flask.Request | None] | None] = ContextVar("flask_idem.call", default=None)
+
+
+class RequestGate(Protocol):
+    """What this module may ask of a covered request's gate."""
+
+    @property
+    def is_replay(self) -> bool: ...
+
+    @property
+    def is_before_claim(self) -> bool: ...
+
+
+def attach_gate(request: flask.Request, gate: RequestGate) -> None:
+    vars(request)[GATE] = gate
 
 
 class Recovery(enum.Enum):
@@ -155,7 +170,7 @@ def is_replay() -> bool:
 
     For example: ``if not is_replay(): count_order()``.
     """
-    return bool((gate := current_gate()) and gate.is_replay)
+    return bool((gate := _request_gate()) and gate.is_replay)
 
 
 def current_run() -> Run | None:
@@ -167,21 +182,20 @@ def current_run() -> Run | None:
     return None if request is None else vars(request).get(RUN)
 
 
-def work_of_request() -> Work | None:
+def writes_of_request() -> DatabaseWrites | None:
     """For a thread under ``copy_current_request_context``."""
     request = current_request()
     run: Run | None = None if request is None else vars(request).get(RUN)
-    return run.claim.work if run else None
+    return run.claim.writes if run else None
 
 
-def current_gate() -> Any:
-    """The gate of the request, if it is a covered one."""
+def _request_gate() -> RequestGate | None:
     return vars(get_request()).get(GATE) if flask.has_request_context() else None
 
 
 def run_to_protect(what: str) -> Run | None:
     """For what is called because of an effect, which a hook or a decorator before the gate would have on every try."""
-    if (run := current_run()) is None and (gate := current_gate()) and gate.is_before_claim:
+    if (run := current_run()) is None and (gate := _request_gate()) and gate.is_before_claim:
         raise ConfigurationError(
             f"{what} was called by a hook or a decorator that runs before the key is claimed, where it protects"
             " nothing. Call it from the view, or write @idempotent above that decorator."

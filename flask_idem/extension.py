@@ -8,26 +8,26 @@ from typing import Any, TypeVar
 from flask import Flask
 from typing_extensions import Unpack
 
-from .apps import Apps
 from .cli import idem_command
 from .core.flows import around
 from .core.keeper import flush_at_exit
 from .core.shutdown import before_sigterm
 from .errors import ConfigurationError
-from .functions.crew import Crew
-from .functions.keys import KeyRecord
 from .functions.once import Once
-from .functions.operations import Operations
 from .functions.registry import register
-from .functions.resuming import Resumer
+from .functions.stored import KeyRecord
 from .functions.workflows import MAX_ATTEMPTS, Workflow
+from .operations.crew import Crew
+from .operations.operations import Operations
+from .operations.resumer import Resumer
 from .options import AppOptions, FunctionOptions, ViewOptions, parse_options, without_app_wide
+from .web.browser.field import idempotency_field
+from .web.browser.script import idempotency_script
+from .web.declaring.apps import Apps
 from .web.declaring.declare import declaration_of
 from .web.declaring.marks import Cover
-from .web.forms import idempotency_field
-from .web.hooks import wrap_app
-from .web.runtime import runtime_of
-from .web.script import idempotency_script
+from .web.declaring.startup import runtime_of
+from .web.middleware import wrap_app
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -44,7 +44,8 @@ class Idempotency:
 
     def __init__(self, app: Flask | None = None, **options: Unpack[AppOptions]) -> None:
         parse_options(without_app_wide(options))
-        self._apps = Apps(options)
+        self._functions: dict[str, Once] = {}
+        self._apps = Apps(options, self._functions)
         if app is not None:
             self.init_app(app)
 
@@ -138,7 +139,7 @@ class Idempotency:
 
         def decorate(function: F) -> F:
             once = Once(function, name, key, dict(options), self._apps.current)
-            register(self._apps.functions, once)
+            register(self._functions, once)
             return around(once.function, once.flow)  # type: ignore[return-value]
 
         return decorate
@@ -168,7 +169,7 @@ class Idempotency:
 
         def decorate(function: F) -> F:
             workflow = Workflow(function, name, key, dict(options), self._apps.current, max_attempts)
-            register(self._apps.functions, workflow)
+            register(self._functions, workflow)
             return around(workflow.function, workflow.flow)  # type: ignore[return-value]
 
         return decorate

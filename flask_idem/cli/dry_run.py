@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ..functions.operations import Operations
-from ..functions.rehearsal import open_workflows, rehearse
-from ..web.runtime import Runtime
+from ..operations.operations import Operations
+from ..operations.rehearsal import open_workflows, rehearse
+from ..web.declaring.startup import WebRuntime
 from .output import printable, report
 
 _NAMED_IDS = 5
 
 
-def dry_run(runtime: Runtime, workflow: str | None, as_json: bool) -> None:
+def dry_run(runtime: WebRuntime, workflow: str | None, as_json: bool) -> None:
     count = 0
     ids_by_cause: dict[tuple[str, str | None, str], list[str]] = defaultdict(list)
     for keyspace in Operations(runtime).listable_keyspaces(""):

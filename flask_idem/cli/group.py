@@ -12,7 +12,7 @@ from flask.cli import AppGroup
 
 from ..core.outages import summarise
 from ..errors import ConfigurationError, KeyStateError
-from ..web.runtime import runtime_of
+from ..web.declaring.startup import runtime_of
 
 idem_command = AppGroup("idem", help="Inspect idempotent routes and keys.")
 

@@ -10,7 +10,7 @@ from typing import Any
 import click
 import msgspec
 
-from ..functions.keys import KeyRecord
+from ..functions.stored import KeyRecord
 
 Row = dict[str, Any]
 

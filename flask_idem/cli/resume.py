@@ -14,12 +14,12 @@ from itertools import islice
 import click
 
 from ..core.outages import summarise
-from ..functions.crew import Crew, Job
-from ..functions.keys import KeyRecord
-from ..functions.operations import Operations
-from ..functions.resuming import Resumer
+from ..functions.stored import KeyRecord
+from ..operations.crew import Crew, Job
+from ..operations.operations import Operations
+from ..operations.resumer import Resumer
 from ..stores.base import can_list
-from ..web.runtime import Runtime
+from ..web.declaring.startup import WebRuntime
 from .dry_run import dry_run
 from .group import command
 from .output import as_row, printable
@@ -39,7 +39,7 @@ _NAMED_KEYS = 10
 @click.option("--dry-run", "is_dry_run", is_flag=True, help="List the open workflows that this code would not fit.")
 @click.option("--workflow", metavar="NAME", help="With --stuck or --dry-run: only the workflows of this name.")
 def resume_command(
-    runtime: Runtime,
+    runtime: WebRuntime,
     id: str | None,
     now: bool,
     watch: bool,

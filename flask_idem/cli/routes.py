@@ -11,14 +11,14 @@ import click
 
 from ..options import KeySource
 from ..web.declaring.coverage import Route
-from ..web.runtime import Runtime
+from ..web.declaring.startup import WebRuntime
 from .group import command
 from .output import Row, print_array, print_table
 
 
 @command
 @click.option("--strict", is_flag=True, help="Fail on a route that is neither covered nor exempt.")
-def routes_command(runtime: Runtime, strict: bool, as_json: bool) -> None:
+def routes_command(runtime: WebRuntime, strict: bool, as_json: bool) -> None:
     """Show every unsafe route, and how it is covered."""
     rows = [_describe_route(route, rule.rule) for route in runtime.coverage.routes.values() for rule in route.rules]
     rows.sort(key=itemgetter("rule", "method"))

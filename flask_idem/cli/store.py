@@ -9,10 +9,10 @@ from typing import Any
 from ..core.keyspace import Keyspace
 from ..core.outages import summarise
 from ..core.sweeper import BATCH
-from ..plans import UNSET_STORE
+from ..runtime.plans import UNSET_STORE
 from ..stores.base import Finding, can_list
 from ..stores.summary import TOKEN_BYTES
-from ..web.runtime import Runtime
+from ..web.declaring.startup import WebRuntime
 from .group import command
 from .output import report
 
@@ -20,11 +20,11 @@ _PROBE_SECONDS = 60
 
 
 @command
-def check_command(runtime: Runtime, as_json: bool) -> None:
+def check_command(runtime: WebRuntime, as_json: bool) -> None:
     """Do with a probe key all that a request does, and fail on any unsafe setting."""
     present = runtime.keyspace
     keyspaces = {id(keyspace.store): keyspace for keyspace in [*runtime.keyspaces.values(), present]}
-    findings = [Finding(UNSET_STORE)] if runtime.store_is_unset and not runtime.app.testing else []
+    findings = [Finding(UNSET_STORE)] if runtime.settings.store is None and not runtime.app.testing else []
     reachable = True
     for keyspace in keyspaces.values():
         reached, found = _examine(keyspace)
@@ -97,7 +97,7 @@ def _probe(keyspace: Keyspace) -> str | None:
 
 
 @command
-def purge_command(runtime: Runtime, as_json: bool) -> None:
+def purge_command(runtime: WebRuntime, as_json: bool) -> None:
     """Remove expired records now. Live keys are never touched."""
     count = sum(iter(lambda: runtime.keyspace.store.purge(BATCH), 0))
     report({"purged": count}, f"Removed {count} expired records.", as_json)

@@ -18,10 +18,10 @@ from flask import Flask
 
 from ..core.outages import summarise
 from ..core.record import data_of, side_value
-from ..functions.operations import Operations
+from ..operations.operations import Operations
 from ..stores.base import can_list
 from ..stores.summary import TOKEN_BYTES
-from ..web.runtime import Runtime, runtime_of
+from ..web.declaring.startup import WebRuntime, runtime_of
 
 logger = logging.getLogger("flask_idem")
 
@@ -78,7 +78,7 @@ def count_unknown(app: Flask) -> Count | None:
     return None
 
 
-def _recount(runtime: Runtime, name: str) -> None:
+def _recount(runtime: WebRuntime, name: str) -> None:
     with _logging_failure():
         began = time.monotonic()
         times = []

@@ -12,9 +12,9 @@ from flask import Flask, current_app
 from ..errors import PROBLEM_JSON, REASONS, RETRYABLE
 from ..options import Policy
 from ..stores.extras import needs_extra
-from ..web.request.keys import FORM_TYPES, places_of
-from ..web.responses import REPLAYED
-from ..web.runtime import runtime_of
+from ..web.declaring.startup import runtime_of
+from ..web.request.key import FORM_TYPES, places_of
+from ..web.response.stored import REPLAYED
 
 with needs_extra("openapi"):
     from apispec import APISpec, BasePlugin
@@ -49,7 +49,7 @@ class _Document:
     def describe(self, app: Flask) -> Object:
         runtime = runtime_of(app)
         routes = runtime.resolve(warn=False).routes.values()
-        has_login = runtime.logins.has_extension
+        has_login = runtime.knows_a_login
         for route in routes:
             for path in {re.sub(r"<(?:[^<>]*:)?(\w+)>", r"{\1}", rule.rule) for rule in route.rules}:
                 item = self._root.get("paths", {}).get(path, {})

@@ -23,24 +23,7 @@ def around(function: Callable[..., Any], plan: Callable[[partial[Any]], Flow]) -
 
     @wraps(function)
     def blocking(*args: Any, **kwargs: Any) -> Any:
-        flow = plan(partial(function, *args, **kwargs))
-        resume: Callable[[Any], Any] = flow.send
-        value = None
-        while True:
-            try:
-                call = resume(value)
-            except StopIteration as end:
-                return end.value
-            except RuntimeError as error:  # What a generator makes of the function's own StopIteration.
-                if isinstance(value, StopIteration) and error.__cause__ is value:
-                    raise value from None
-                raise
-            try:
-                value = call()
-                resume = flow.send
-            except BaseException as error:
-                value = error
-                resume = flow.throw
+        return run_flow(plan(partial(function, *args, **kwargs)))
 
     @wraps(function)
     async def awaiting(*args: Any, **kwargs: Any) -> Any:
@@ -60,6 +43,27 @@ def around(function: Callable[..., Any], plan: Callable[[partial[Any]], Flow]) -
                 resume = flow.throw
 
     return awaiting if inspect.iscoroutinefunction(function) else blocking
+
+
+def run_flow(flow: Flow) -> Any:
+    """Make each of the flow's calls on this thread, and return its result."""
+    resume: Callable[[Any], Any] = flow.send
+    value = None
+    while True:
+        try:
+            call = resume(value)
+        except StopIteration as end:
+            return end.value
+        except RuntimeError as error:  # What a generator makes of the function's own StopIteration.
+            if isinstance(value, StopIteration) and error.__cause__ is value:
+                raise value from None
+            raise
+        try:
+            value = call()
+            resume = flow.send
+        except BaseException as error:
+            value = error
+            resume = flow.throw
 
 
 def is_flow(function: object) -> bool:

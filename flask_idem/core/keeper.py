@@ -18,11 +18,11 @@ from typing import Protocol
 
 logger = logging.getLogger("flask_idem")
 
-MAX_CHORES = 10_000
-MAX_CHORE_BYTES = 64 * 2**20
+MAX_PENDING_WRITES = 10_000
+MAX_PENDING_BYTES = 64 * 2**20
 FLUSH_SECONDS = 5.0
 _ROUND_SECONDS = 0.2
-# After this many failures in one round the store is taken to be down, and the other chores are not tried.
+# After this many failures in one round the store is taken to be down, and the other writes are not tried.
 _ROUND_FAILURES = 3
 _LONGEST_PAUSE = 0.7
 
@@ -36,7 +36,7 @@ class Lease(Protocol):
 
 
 @dataclass(slots=True)
-class Chore:
+class PendingWrite:
     #: Raises to be tried again soon. Otherwise returns the seconds until its next run, or ``None`` when it is done.
     run: Callable[[], float | None]
     deadline: float
@@ -46,9 +46,9 @@ class Chore:
 
 
 class Backlog:
-    """A bounded queue of chores."""
+    """A bounded queue of writes."""
 
-    #: Somebody waits for a flush, as at exit. No chore then waits for its time, and none is put off.
+    #: Somebody waits for a flush, as at exit. No write then waits for its time, and none is put off.
     is_last_call = False
     count = 0
     _bytes = 0
@@ -56,51 +56,51 @@ class Backlog:
     _resume_at = 0.0
 
     def __init__(self) -> None:
-        self._chores: deque[Chore] = deque()
+        self._writes: deque[PendingWrite] = deque()
         self._lock = threading.Lock()
 
-    def add(self, chore: Chore) -> bool:
+    def add(self, write: PendingWrite) -> bool:
         """False if there is no room."""
         with self._lock:
-            if self.count >= MAX_CHORES or self._bytes + chore.size > MAX_CHORE_BYTES:
+            if self.count >= MAX_PENDING_WRITES or self._bytes + write.size > MAX_PENDING_BYTES:
                 return False
             self.count += 1
-            self._bytes += chore.size
-            self._chores.appendleft(chore)  # Ahead of those that keep failing, which may be for another server.
+            self._bytes += write.size
+            self._writes.appendleft(write)  # Ahead of those that keep failing, which may be for another server.
         return True
 
     def work(self) -> None:
-        """One round. While chores fail, the rounds come less and less often."""
+        """One round. While writes fail, the rounds come less and less often."""
         if time.monotonic() < self._resume_at and not self.is_last_call:
             return
         failures = 0
         for _ in range(self.count):
-            chore = self._chores.popleft()
+            write = self._writes.popleft()
             try:
-                is_finished = self._try(chore)
-            except Exception:  # The chore has reported it.
+                is_finished = self._try(write)
+            except Exception:  # The write has reported it.
                 is_finished = False
                 failures += 1
             with self._lock:
                 if is_finished:
                     self.count -= 1
-                    self._bytes -= chore.size
+                    self._bytes -= write.size
                 else:
-                    self._chores.append(chore)
+                    self._writes.append(write)
             if failures == _ROUND_FAILURES:
                 break
         self._pause = min(self._pause * 2 or 0.1, _LONGEST_PAUSE) if failures else 0.0
         self._resume_at = time.monotonic() + self._pause
 
-    def _try(self, chore: Chore) -> bool:
+    def _try(self, write: PendingWrite) -> bool:
         now = time.monotonic()
-        if now > chore.deadline:
-            chore.give_up()
+        if now > write.deadline:
+            write.give_up()
             return True
-        if now < chore.not_before and not self.is_last_call:
+        if now < write.not_before and not self.is_last_call:
             return False
-        delay = chore.run()
-        chore.not_before = now + (delay or 0)
+        delay = write.run()
+        write.not_before = now + (delay or 0)
         return delay is None or self.is_last_call
 
 
@@ -114,21 +114,26 @@ class Keeper:
         self.endings = Backlog()
         #: The writes that no response depends on.
         self.tidying = Backlog()
-        #: Whoever adds a lease that is due before ``wake_at`` sets the alarm.
-        self.wake_at = math.inf
-        self.alarm = threading.Event()
-        #: The renewals and the rounds of chores that are running. A flush does not wait for a renewal.
+        self._wake_at = math.inf
+        self._alarm = threading.Event()
+        #: The renewals and the rounds of writes that are running. A flush does not wait for a renewal.
         self._jobs: set[Job] = set()
         #: The jobs from ``unread`` that are running. A flush waits for these.
         self._collecting: set[Job] = set()
+
+    def keep(self, lease: Lease) -> None:
+        """Renew this lease until it is taken out of ``leases``."""
+        self.leases.add(lease)
+        if lease.renew_at < self._wake_at:
+            self._alarm.set()
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="flask-idem-keeper", daemon=True).start()
 
     def flush(self, seconds: float = FLUSH_SECONDS) -> None:
-        """Have every chore done now, in the background, so that a frozen store can't hold up the caller."""
+        """Have every write done now, in the background, so that a frozen store can't hold up the caller."""
         self.endings.is_last_call = self.tidying.is_last_call = True
-        self.alarm.set()
+        self._alarm.set()
         for _ in range(math.ceil(seconds / 0.01)):
             if not (self.unread or self._collecting or self.endings.count or self.tidying.count):
                 break
@@ -142,10 +147,10 @@ class Keeper:
     def _run(self) -> None:
         # Under gevent this is a greenlet, and greenlets survive a fork.
         while keepers.get(os.getpid()) is self:
-            self.wake_at = math.inf
-            self.alarm.clear()
-            self.wake_at = self._start_what_is_due()
-            self.alarm.wait(self.wake_at - time.monotonic())
+            self._wake_at = math.inf
+            self._alarm.clear()
+            self._wake_at = self._start_what_is_due()
+            self._alarm.wait(self._wake_at - time.monotonic())
 
     def _start_what_is_due(self) -> float:
         """Returns when to look again."""
@@ -195,7 +200,6 @@ class _Keepers(dict[int, Keeper]):
 
 
 #: By process id, each started on first use. A forked child gets its own, without the parent's work.
-#: The code that runs for every request indexes this directly, to save the call to :func:`current_keeper`.
 keepers = _Keepers()
 
 

@@ -33,11 +33,11 @@ class Keyspace:
 
     def name(self, *parts: object) -> str:
         # No secret goes into a name. Changing the secret would rename live keys, and their retries would run.
-        return self.prefix + sha256(frame(parts)).hexdigest()
+        return self.prefix + digest(*parts).hex()
 
     def side_name(self, *parts: object) -> str:
         """For a value that stands beside a record. It is as long as a record's name, and never listed as a key."""
-        return f"{self.prefix}a:{sha256(frame(parts)).hexdigest()[:62]}"
+        return f"{self.prefix}a:{digest(*parts).hex()[:62]}"
 
     def mac(self, *parts: object) -> bytes:
         mac = self._mac.copy()

@@ -10,7 +10,6 @@ A pointer has no state and no ending. It counts only while its record stands.
 
 from __future__ import annotations
 
-from functools import cache
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -22,7 +21,7 @@ from .record import SIDE_VALUE, data_of
 #: The ways in which a caller can be verified. The place of each is part of the stored format.
 VERIFIERS = ("", "scope", "ip", "login", "jwt", "session", "remote")
 _USERS = VERIFIERS[3:]
-# Format 2 knew only that a caller was some kind of user, and said so after the record's name.
+# Formats 2 and 3 have this after the record's name, where its caller was some kind of user.
 _ANY_USER = " user"
 # The byte after the token has these bits, and then the verifier's place.
 _POINTER = 0x80
@@ -63,12 +62,12 @@ class Pointer(Struct):
     value: bytes = b""
 
 
-@cache
-def pointer_format(verifier: str, is_shared: bool = False, is_foreign: bool = False) -> bytes:
-    """The bytes of a pointer, with two gaps: ``pointer_format(...) % (token, name of the record)``."""
+def pack_pointer(
+    token: bytes, name: str, verifier: str = "", is_shared: bool = False, is_foreign: bool = False
+) -> bytes:
+    """After the token, it takes the fields of a :class:`Target`."""
     marks = _POINTER | _SHARED * is_shared | _FOREIGN * is_foreign | VERIFIERS.index(verifier)
-    suffix = _ANY_USER if verifier in _USERS else ""
-    return b"%%b%c%%b" % marks + suffix.encode()
+    return b"%b%c%b" % (token, marks, name.encode())
 
 
 def unpack_pointer(value: bytes) -> Target | None:

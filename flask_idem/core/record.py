@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from ..stores.summary import FORMATS, TOKEN_BYTES, Proof, Summary, reader_of
+from ..stores.summary import FORMATS, TOKEN_BYTES, StoredProof, Summary, reader_of
 
-#: Later releases add fields at the end, which version 0.2.0 skips. So the byte that names the format has stayed.
+#: A release adds fields at the end, which the release before it skips. So the byte that names the format has stayed.
 FORMAT = FORMATS[-1]
 #: In the place of that byte, in a value that stands beside a record.
 SIDE_VALUE = b"A"
@@ -87,7 +87,7 @@ class Record(Summary):
     #: The name of the request's pointer, which must then live longer too.
     pointer: str | None = None
     #: If the response logged its caller in: the proofs for a retry that comes under that user's name.
-    later_proofs: dict[str, tuple[Proof, ...]] | None = None
+    later_proofs: dict[str, tuple[StoredProof, ...]] | None = None
     #: The name under which the response's cookies stay for a minute.
     cookies: str | None = None
     #: A hash of the request's credentials, where a decorator may check those ahead of a scope function.

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from .claim import WINS, Claim, Verdict
+from .claim import Claim
 from .pointers import Pointer, unpack_pointer
+from .verdicts import WINS, Verdict
 
 
 def link_names(new: Claim, old: Claim) -> Claim | None:
@@ -19,8 +20,8 @@ def link_names(new: Claim, old: Claim) -> Claim | None:
     # A key that an old worker has given back must get the same derived keys here.
     new.record.root = old.name
     with_new = _with_those_of(old, new.pointers)
-    old.pointers = _with_those_of(new, old.pointers)
-    new.pointers = with_new
+    old.pointers[:] = _with_those_of(new, old.pointers)
+    new.pointers[:] = with_new
     return old
 
 
@@ -34,7 +35,7 @@ def acquire_either(new: Claim, old: Claim) -> tuple[Verdict, Claim]:
     verdict = new.acquire()
     if verdict in WINS or verdict == "done":
         return verdict, new
-    entry = old.read(old.name)
+    entry = old.calls.read(old.name)
     if entry is None:
         belongs_to_old = new.found is None  # The new name may point to an old record that has gone.
     else:

@@ -15,7 +15,7 @@ from .claim import Answer, Claim
 from .endings import GIVE_BACK, HOLD, STORE, Effect, Ending, Fate, fate_of
 from .errors import StepError
 from .halts import PATCH_IT, Halt, Misfit
-from .opaque import Opaque
+from .no_repr import NoRepr
 from .outages import summarise
 from .record import encode
 from .steps.log import StepLog
@@ -31,7 +31,7 @@ _CALLED_AGAIN = "A decorator called the function again after it may have taken e
 RESUMABLE: WeakSet[Run] = WeakSet()
 
 
-class Body(Opaque, kw_only=True, weakref=True):
+class Body(NoRepr, kw_only=True, weakref=True):
     """The app's own function in a run or a step. A retrying decorator may call it more than once."""
 
     #: It has said that it did nothing.
@@ -92,10 +92,11 @@ class Run(Body):
 
     def __post_init__(self) -> None:
         claim = self.claim
-        self.is_cleared = claim.taken_state == "released"
+        takeover = claim.takeover
+        self.is_cleared = takeover is not None and takeover.record.state == "released"
         if claim.terms.resumable:
             RESUMABLE.add(self)
-        if claim.terms.resumable or claim.history:
+        if claim.terms.resumable or (takeover and takeover.steps):
             self.log = StepLog(claim)
 
     @property
@@ -131,6 +132,14 @@ class Run(Body):
         self.needs_a_person = True
         self.stop(Halt("outcome_unknown", detail))
 
+    def note_halt(self, halt: BaseException) -> None:
+        """A halt has come out of the app's code. The first one counts."""
+        self.halt = self.halt or halt
+
+    def halt_at_bar(self) -> None:
+        """The error that barred further steps now fails the whole attempt."""
+        self.halt = self.barred_by
+
     def bar_steps(self, error: BaseException) -> None:
         """The first error counts, unless a halt follows it."""
         if self.barred_by is None or isinstance(error, Halt):
@@ -144,7 +153,7 @@ class Run(Body):
     def check_may_step(self) -> None:
         # Code that wanted another step and did not get it has not done its job, even if it swallows this error too.
         if self.stopped_by is None:
-            self.halt = self.barred_by
+            self.halt_at_bar()
         if self.stopped_by is not None:
             raise self.stopped_by
 
@@ -168,6 +177,13 @@ class Run(Body):
         self.is_cleared = True
         self.is_released = False
         self._has_used_nameless_key = False
+
+    def keep_recovered(self) -> None:
+        """``recover`` has found the earlier attempt's answer, so no ending gives the key back."""
+        self.is_kept = True
+
+    def cancel_release(self) -> None:
+        self.is_released = False
 
     def keep(self) -> None:
         self.is_kept = True
@@ -222,15 +238,16 @@ class Run(Body):
             error = self.halt
 
         # The column of the table: the strongest thing that is known of the run's effect.
-        effect = Effect.UNDONE if ending >= Ending.FAILED and claim.work.undo() else Effect.UNSEEN
+        effect = Effect.UNDONE if ending >= Ending.FAILED and claim.writes.mark_for_rollback() else Effect.UNSEEN
         if self.must_not_repeat:
             effect = Effect.KEPT
-        elif claim.work.commits or (log and log.has_worked):
+        elif claim.writes.commits or (log and log.has_worked):
             effect = Effect.WORKED
         elif self.is_released:
             effect = Effect.RELEASED
 
-        in_doubt = claim.taken_state == "running" or (log is not None and log.has_hidden_a_failure(error))
+        follows_a_kill = claim.takeover is not None and claim.takeover.record.state == "running"
+        in_doubt = follows_a_kill or (log is not None and log.has_hidden_a_failure(error))
         misfit = self.ended_short() if log and ending < Ending.FAILED else None
         if misfit:
             logger.warning("%s: %s Its answer is not stored.", str(claim.listener), misfit.detail)
@@ -243,7 +260,7 @@ class Run(Body):
 
     def end_as(self, fate: Fate, answer: Answer, error: BaseException | None) -> None:
         claim = self.claim
-        self._let_go()
+        self._mark_ended()
         if fate is STORE:
             claim.complete(answer)
         elif fate is GIVE_BACK:
@@ -260,7 +277,7 @@ class Run(Body):
     def commit_early(self) -> None:
         """A stream starts to leave before the run is over. Raises ``StoreError``."""
         try:
-            self.claim.call("replace", self.claim.work.commit)
+            self.claim.calls.call("replace", self.claim.writes.commit)
         except StoreError:
             self.claim.lose()
             self.abandon()
@@ -269,7 +286,7 @@ class Run(Body):
     def give_up_recovery(self) -> None:
         """Leave the key as it was found, but for the steps that ``recover`` took."""
         self.abandon()
-        self.claim.work.undo()
+        self.claim.writes.mark_for_rollback()
         with suppress(StoreError):
             if self.has_taken_steps:
                 self.claim.leave_open()
@@ -278,10 +295,10 @@ class Run(Body):
 
     def abandon(self) -> None:
         """Write no more, as if the worker had been killed."""
-        self._let_go()
+        self._mark_ended()
         self.claim.stop()
 
-    def _let_go(self) -> None:
+    def _mark_ended(self) -> None:
         self.has_ended = True
         # An exception's traceback leads back to this run, and would keep its request in memory.
         self.barred_by = self.handled_by_caller = None

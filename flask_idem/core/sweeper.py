@@ -6,7 +6,7 @@ import logging
 import time
 
 from ..stores.base import Store
-from .keeper import Chore, current_keeper
+from .keeper import PendingWrite, current_keeper
 
 logger = logging.getLogger("flask_idem")
 
@@ -24,7 +24,7 @@ class Sweeper:
         """Called for each new record, so an idle app does no work."""
         if (now := time.monotonic()) >= self._due:
             self._due = now + _INTERVAL
-            current_keeper().tidying.add(Chore(self._sweep, deadline=now + 60))
+            current_keeper().tidying.add(PendingWrite(self._sweep, deadline=now + 60))
 
     def _sweep(self) -> float | None:
         stop = time.monotonic() + _BURST

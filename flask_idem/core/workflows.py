@@ -23,12 +23,13 @@ from msgspec.structs import replace
 
 from ..stores.base import StoreError
 from .agenda import AT_ONCE
-from .claim import WINS, Answer, Claim, ClaimLostError, Verdict
+from .claim import Answer, Claim, ClaimLostError
 from .endings import Fate
 from .halts import Postponed
 from .older import progress_of
 from .record import Progress, Record
 from .run import Run
+from .verdicts import WINS, Verdict
 
 logger = logging.getLogger("flask_idem")
 
@@ -40,7 +41,7 @@ SLOW_LEASES = 10
 StuckReason = Literal["cut_off", "failed", "max_attempts", "misfit", "slow"]
 
 
-class Ending(enum.Enum):
+class AttemptEnding(enum.Enum):
     #: ``abort()`` with a 4xx, past all saved steps. A result is the same.
     ANSWER = enum.auto()
     #: A repeatable or transaction step's uncaught exception, a lost lease, or a store that failed.
@@ -77,12 +78,12 @@ class Row(NamedTuple):
 # fmt: off
 TABLE = {
     #                     untouched  by_caller  by_resumer  counts
-    Ending.ANSWER:    Row(DONE,      DONE,      DONE,       False),
-    Ending.SETBACK:   Row(OPEN,      OPEN,      OPEN,       True),
-    Ending.POSTPONED: Row(OPEN,      OPEN,      OPEN,       False),
-    Ending.MISFIT:    Row(OPEN,      OPEN,      OPEN,       False),
-    Ending.FAILURE:   Row(FORGOTTEN, WAITING,   OPEN,       True),
-    Ending.KILL:      Row(OPEN,      OPEN,      OPEN,       True),
+    AttemptEnding.ANSWER:    Row(DONE,      DONE,      DONE,       False),
+    AttemptEnding.SETBACK:   Row(OPEN,      OPEN,      OPEN,       True),
+    AttemptEnding.POSTPONED: Row(OPEN,      OPEN,      OPEN,       False),
+    AttemptEnding.MISFIT:    Row(OPEN,      OPEN,      OPEN,       False),
+    AttemptEnding.FAILURE:   Row(FORGOTTEN, WAITING,   OPEN,       True),
+    AttemptEnding.KILL:      Row(OPEN,      OPEN,      OPEN,       True),
 }
 # fmt: on
 
@@ -175,21 +176,21 @@ class WorkflowClaim(Claim, kw_only=True):
             self._schedule(AT_ONCE if why_stuck(record) else self.pause)
             return
         with suppress(StoreError):  # The appointment then stays, and the resumer that keeps it tidies up.
-            self.rewrite_pages(self.terms.pointer_life)
+            self.own_pages.keep_for(self.terms.pointer_life)
             if self.record.attempt > 1:
-                self.call("delete", self.keyspace.stuck.remove, self.name)
+                self.calls.call("delete", self.keyspace.stuck.remove, self.name)
             self._unschedule()
 
     def _schedule(self, delay: float) -> None:
-        self._appointment = self.call("insert", self.keyspace.due.add, self.name, delay)
+        self._appointment = self.calls.call("insert", self.keyspace.due.add, self.name, delay)
 
     def _unschedule(self) -> None:
         if self._appointment:
             with suppress(StoreError):
-                self.call("delete", self.keyspace.due.remove, self.name, self._appointment)
+                self.calls.call("delete", self.keyspace.due.remove, self.name, self._appointment)
 
 
-def end_attempt(run: Run, ending: Ending, error: BaseException, answer: Answer | None = None) -> State:
+def end_attempt(run: Run, ending: AttemptEnding, error: BaseException, answer: Answer | None = None) -> State:
     """End an attempt that raised, as the table says. Returns the state by which its caller must go."""
     claim = run.claim
     assert isinstance(claim, WorkflowClaim)
@@ -198,7 +199,7 @@ def end_attempt(run: Run, ending: Ending, error: BaseException, answer: Answer |
         state = row.by_resumer
         claim.progress.attempts_left += not row.counts
     else:
-        is_untouched = claim.taken is None and run.steps.is_untouched and not run.must_not_repeat
+        is_untouched = claim.takeover is None and run.steps.is_untouched and not run.must_not_repeat
         state = row.untouched if is_untouched else row.by_caller
     if state in (WAITING, FORGOTTEN) and not _save_as_seen(run, claim):
         state = OPEN

@@ -9,8 +9,8 @@ from werkzeug.exceptions import HTTPException
 
 from ..core.errors import OwnError
 from ..core.steps.failures import pack_failure, unpack_failure
-from ..web.handlers import is_abort
-from ..web.responses import revive, serialise
+from ..web.response.handlers import is_abort
+from ..web.response.stored import revive, serialise
 
 # No result begins so, and version 0.3.0 can't decode it as one.
 _MARK = b"\xc1abort"

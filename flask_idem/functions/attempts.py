@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from ..core.claim import Answer, Claim
+from ..core.claim import Answer, Claim, needs_no_proof
 from ..core.digests import digest
 from ..core.endings import Terms
 from ..core.flows import Flow
@@ -22,13 +22,13 @@ from ..core.run import Run
 from ..core.steps.arguments import Identity
 from ..core.steps.call import StepCall
 from ..core.steps.spec import Spec
-from ..core.workflows import OPEN, Ending, WorkflowClaim, end_attempt, why_stuck
+from ..core.workflows import OPEN, AttemptEnding, WorkflowClaim, end_attempt, why_stuck
 from ..errors import IdempotencyError, WorkflowHalt, WorkflowPending, refusal_in
-from ..plans import Naming
+from ..runtime.plans import Naming
 from .aborts import pack_abort, status_of_abort, unpack_abort
 from .calls import Call
-from .keys import Stored, arguments_of, name_under_step
 from .parameters import Parameters
+from .stored import Stored, arguments_of, name_under_step
 
 logger = logging.getLogger("flask_idem")
 
@@ -43,7 +43,16 @@ class Attempt(Call, kw_only=True):
         store = keyspace.store
         terms = replace(terms, open_ttl=store.longest_ttl)
         return WorkflowClaim(
-            keyspace, store, name, record, bool, [], terms, self.reporter, self.work, max_attempts=self.max_attempts
+            keyspace,
+            store,
+            name,
+            record,
+            needs_no_proof,
+            [],
+            terms,
+            self.reporter,
+            self.writes,
+            max_attempts=self.max_attempts,
         )
 
     def first_answer(self, data: bytes) -> Any:
@@ -53,8 +62,8 @@ class Attempt(Call, kw_only=True):
         # After a result that could not be kept, the step has run, whatever the code has made of the error.
         if stop := run.stopped_by or run.ended_short() or (run.barred_by if run.needs_a_person else None):
             raise stop
-        if run.claim.taken is not None:  # Giving the key back would leave the earlier attempt to a resumer.
-            run.is_released = False
+        if run.claim.takeover is not None:  # Giving the key back would leave the earlier attempt to a resumer.
+            run.cancel_release()
         result = super().finish(run, result)
         if not run.claim.has_confirmed_its_end:
             raise _pending(run.claim)
@@ -64,10 +73,10 @@ class Attempt(Call, kw_only=True):
         claim = run.claim
         if run.has_ended:
             return (refusal_in(error) or error) if claim.has_confirmed_its_end else _pending(claim)
-        claim.work.leave()
+        claim.writes.leave()
         ending, error = _judge(run, error)
-        answer = Answer(status_of_abort(error), pack_abort(error)) if ending is Ending.ANSWER else None
-        if end_attempt(run, ending, error, answer) is not OPEN or ending is Ending.KILL:
+        answer = Answer(status_of_abort(error), pack_abort(error)) if ending is AttemptEnding.ANSWER else None
+        if end_attempt(run, ending, error, answer) is not OPEN or ending is AttemptEnding.KILL:
             return refusal_in(error) or error
         pending = _pending(claim)
         pending.__cause__ = error.__cause__ if isinstance(error, (Postponed, WorkflowHalt)) else error
@@ -84,31 +93,31 @@ def describe_cause(cause: BaseException | None) -> str:
     return (cause.detail or cause.reason) if isinstance(cause, Halt) else f"it met {type(cause).__name__}."
 
 
-def _judge(run: Run, error: BaseException) -> tuple[Ending, BaseException]:
+def _judge(run: Run, error: BaseException) -> tuple[AttemptEnding, BaseException]:
     """The row of the table, and the exception that decides it. The first rule that fits counts."""
     if isinstance(error, KILLS):
-        return Ending.KILL, error
+        return AttemptEnding.KILL, error
     error = run.stopped_by or halt_in(error) or error
     if isinstance(error, WorkflowPending):
         is_out_of_attempts = error.is_stuck and not isinstance(error.__cause__, Misfit)
-        return Ending.SETBACK if is_out_of_attempts else Ending.POSTPONED, error
+        return AttemptEnding.SETBACK if is_out_of_attempts else AttemptEnding.POSTPONED, error
     if isinstance(error, WorkflowHalt):
-        return Ending.SETBACK, error
+        return AttemptEnding.SETBACK, error
     if isinstance(error, Misfit):
-        return Ending.MISFIT, error
+        return AttemptEnding.MISFIT, error
     if isinstance(error, Postponed) or (isinstance(error, IdempotencyError) and error.reason == "in_progress"):
-        return Ending.POSTPONED, error
+        return AttemptEnding.POSTPONED, error
     refusal = refusal_in(error) or error
     is_transient = isinstance(refusal, IdempotencyError) and refusal.retry_after is not None
     if not is_transient and isinstance(error, Exception) and (misfit := run.ended_short(error)):
-        return Ending.MISFIT, misfit
+        return AttemptEnding.MISFIT, misfit
     if status_of_abort(error) and not run.needs_a_person:
-        return Ending.ANSWER, error
+        return AttemptEnding.ANSWER, error
     failure = run.steps.last_failure
     is_transient |= (
         failure is not None and failure.error is error and failure.is_transient and isinstance(error, Exception)
     )
-    return Ending.SETBACK if is_transient and run.may_be_resumed else Ending.FAILURE, error
+    return AttemptEnding.SETBACK if is_transient and run.may_be_resumed else AttemptEnding.FAILURE, error
 
 
 def _pending(claim: Claim) -> WorkflowPending:

@@ -13,8 +13,7 @@ from typing import Any
 
 from flask import current_app
 
-from ..admission import Reporter, refuse, refuse_for, win
-from ..core.claim import WINS, Answer, Claim
+from ..core.claim import Answer, Claim, needs_no_proof
 from ..core.digests import digest
 from ..core.endings import Ending, Terms
 from ..core.errors import ResultError
@@ -22,8 +21,7 @@ from ..core.flows import Flow, then_commit
 from ..core.halts import KILLS, PATCH_IT, Misfit, halt_in
 from ..core.keeper import current_keeper
 from ..core.keyspace import Keyspace
-from ..core.opaque import Opaque
-from ..core.outages import summarise
+from ..core.no_repr import NoRepr
 from ..core.pointers import Pointer
 from ..core.record import Record, unpack
 from ..core.run import Run
@@ -32,28 +30,31 @@ from ..core.steps.call import StepCall, step_around
 from ..core.steps.results import UNFIT
 from ..core.steps.spec import Spec
 from ..core.steps.taking import take_step
+from ..core.verdicts import WINS
 from ..current import RUN_AGAIN, current_request, running
 from ..errors import ConfigurationError, IdempotencyError, WorkflowHalt, refusal_in
-from ..plans import Naming, Plan
-from ..stores.base import StoreError, Work
+from ..runtime.admission import Admission, NoVerdict, observe, recovering, waiting
+from ..runtime.plans import Naming, Plan
+from ..runtime.refusals import refuse, refuse_for
+from ..runtime.reporter import Reporter
+from ..stores.base import StoreError
+from ..stores.database_writes import DatabaseWrites
 from .function import Function
 
 #: In the place of a request's method.
 METHOD = "CALL"
 
-_PAUSE = 0.01
-# In the place of a result: the function is to run, or its key is busy and worth another try.
+#: In the place of a result: the function is to run.
 RUNS = object()
-_BUSY = object()
 
 
-class Call(Opaque):
+class Call(NoRepr):
     """One call and its key. For an ``async def`` function, what its flow yields runs on other threads."""
 
     once: Function
     call: partial[Any]
     plan: Plan
-    work: Work
+    writes: DatabaseWrites
     reporter: Reporter
     #: The run that makes this call.
     outer: Run | None = None
@@ -106,7 +107,7 @@ class Call(Opaque):
         naming = self.plan.naming
         names = {self.name_in(naming, identity) for identity in (self.identity, self.identity.older) if identity}
         try:
-            entries = [outer.claim.read(name, naming.keyspace.store) for name in names]
+            entries = [outer.claim.calls.read(name, naming.keyspace.store) for name in names]
         except StoreError as error:
             raise IdempotencyError("store_unavailable") from error
         return [record for entry in entries if entry and (record := unpack(entry.value))]
@@ -116,7 +117,7 @@ class Call(Opaque):
         policy = self.plan.policy
         try:
             if policy.mode == "observe":
-                yield self._observe
+                yield partial(observe, partial(self.decide, False), self.reporter)
             elif policy.mode == "enforce" and (result := (yield from self._win())) is not RUNS:
                 return result
             flow = self._run()
@@ -135,7 +136,7 @@ class Call(Opaque):
             is_protected = self.plan.is_enforced and (self.run is not None or not policy.fail_open)
             if self.reporter.store_has_failed and is_protected and not self.is_in_request:
                 yield current_keeper().flush
-            self.reporter.detached = True
+            self.reporter.detach()
 
     def _failing(self, run: Run, error: BaseException) -> Flow:
         """A cancellation during the last write must not hide that a workflow goes on."""
@@ -150,32 +151,21 @@ class Call(Opaque):
     def _win(self) -> Flow:
         """It waits here, and not on a thread: waiting duplicates would take all those that the first call needs."""
         wait = self.plan.policy.wait or 0
-        deadline = time.monotonic() + wait
-        # The pauses are counted as well as the clock, which a test may have frozen.
-        pauses = math.ceil(wait / _PAUSE)
-        while (result := (yield partial(self.decide, pauses > 0 and time.monotonic() < deadline))) is _BUSY:
-            pauses -= 1
-            yield partial(asyncio.sleep if self.once.is_async else time.sleep, _PAUSE)
+        if (result := (yield partial(self.decide, wait > 0))) is NoVerdict.BUSY:
+            return (yield from waiting(self.decide, wait, asyncio.sleep if self.once.is_async else time.sleep))
         return result
 
-    def _observe(self) -> None:
-        """Report what would have happened. The function runs in any case."""
-        try:
-            self.decide(False)
-        except Exception as error:
-            if not isinstance(error, IdempotencyError):
-                self.reporter.warn(f"would have failed: {summarise(error)}")
-
     def decide(self, may_wait: bool) -> Any:
-        """The first call's result, ``RUNS`` or ``_BUSY``. A refusal is raised."""
+        """The first call's result, ``RUNS`` or ``BUSY``. A refusal is raised."""
         once = self.once
         reporter = self.reporter
         if reporter.id is None:
             reporter.key = self.identity.shown
             if self.plan.policy.transaction:
-                self.work.join(self.plan.naming.keyspace.store, self.plan.on_obstacle)
-        if (outcome := win(self.plan, self.make_claim, 0, reporter)) is None:
-            return RUNS
+                self.writes.join(self.plan.naming.keyspace.store, self.plan.on_obstacle)
+        outcome = Admission(self.plan, reporter, self.make_claim(self.plan.naming), self.make_claim).ask(may_wait)
+        if isinstance(outcome, NoVerdict):
+            return RUNS if outcome is NoVerdict.UNPROTECTED else outcome
         verdict, claim = outcome
         if verdict in ("reused", "elsewhere") and self.identity.older:  # Version 0.3.0 may have stored this call.
             self._identity = self.identity.older
@@ -190,8 +180,6 @@ class Call(Opaque):
             if isinstance(result, BaseException):
                 raise result
             return result
-        if verdict == "in_progress" and may_wait:
-            return _BUSY
         if verdict not in WINS:
             reused = f"{once.name!r} was called with other arguments under this key."
             raise refuse_for(verdict, claim, reporter, reused if verdict == "reused" else None)
@@ -232,8 +220,8 @@ class Call(Opaque):
         return claim
 
     def claim_of(self, keyspace: Keyspace, name: str, record: Record, terms: Terms) -> Claim:
-        store = self.work.store_for(keyspace.store)
-        return Claim(keyspace, store, name, record, bool, [], terms, self.reporter, self.work)
+        store = self.writes.store_for(keyspace.store)
+        return Claim(keyspace, store, name, record, needs_no_proof, [], terms, self.reporter, self.writes)
 
     def _run(self) -> Flow:
         run = self.run
@@ -242,8 +230,8 @@ class Call(Opaque):
             run.handled_by_caller = sys.exc_info()[1]
         token = running.set((run if self.plan.is_enforced else None, current_request()))
         try:
-            result = (yield from self._recover(run)) if run is not None and run.is_recovering else RUNS
-            return (yield self.call) if result is RUNS else result
+            result = (yield from self._recover(run)) if run is not None and run.is_recovering else RUN_AGAIN
+            return (yield self.call) if result is RUN_AGAIN else result
         finally:
             running.reset(token)
 
@@ -252,22 +240,14 @@ class Call(Opaque):
         recover = self.plan.policy.recover
         assert recover is not None
         recover = recover if once.is_async else current_app.ensure_sync(recover)
-        try:
-            result = yield once.arguments.passed_to(partial(partial, recover), self.call)
-            if result is None:
-                raise IdempotencyError("outcome_unknown")
-            if result is RUN_AGAIN:
-                run.run_again()
-                return RUNS
-            if once.arguments.signature.return_annotation in (None, "None"):  # From recover, None means "can't tell".
-                result = None
-            once.codec.round_trip(result, sys.maxsize)  # A result that does not fit leaves the key unknown.
-        except BaseException:
-            yield run.give_up_recovery
-            yield partial(self.reporter.duplicate, "outcome_unknown")
-            raise
-        run.is_kept = True
-        yield partial(self.reporter.duplicate, "replayed")
+        recover_this_call = once.arguments.passed_to(partial(partial, recover), self.call)
+        return (yield from recovering(run, self.reporter, recover_this_call, self._accept_recovered))
+
+    def _accept_recovered(self, result: object) -> object:
+        """A result that can't be stored raises here, which leaves the key unknown."""
+        if self.once.arguments.signature.return_annotation in (None, "None"):  # From recover, None means "can't tell".
+            result = None
+        self.once.codec.round_trip(result, sys.maxsize)
         return result
 
     def finish(self, run: Run, result: object) -> Any:
@@ -281,7 +261,7 @@ class Call(Opaque):
                 f"The function {self.once.name!r} returned a {type(result).__name__}, so its work has not been done."
                 " Put @idem.once directly above an async def, and not on a generator."
             )
-        run.claim.work.leave()
+        run.claim.writes.leave()
         try:
             data, as_stored = self.once.codec.round_trip(result, sys.maxsize)
         except ResultError:
@@ -301,7 +281,7 @@ class Call(Opaque):
         if halt is not None and not isinstance(error, KILLS):
             error = halt
             self.reporter.stopped(halt)
-        run.claim.work.leave()
+        run.claim.writes.leave()
         with suppress(StoreError):
             run.end(Ending.FAILED if isinstance(error, Exception) else Ending.INTERRUPTED, Answer(None, None), error)
         return error if isinstance(error, WorkflowHalt) else refusal_in(error) or error

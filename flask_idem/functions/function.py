@@ -12,8 +12,8 @@ from ..core.steps.arguments import Arguments
 from ..core.steps.results import Codec
 from ..current import current_run
 from ..errors import ConfigurationError
-from ..layers import around_innermost
 from ..options import SHARED_OPTIONS, parse_options
+from ..runtime.decorators import around_innermost
 
 # Of Celery, Dramatiq and Huey, whose workers find a task in a registry of their own.
 _TASK_METHODS = ("apply_async", "send_with_options", "call_local")

@@ -9,16 +9,17 @@ from typing import Any
 
 from flask import Flask, current_app, has_app_context, has_request_context
 
-from ..admission import Reporter
 from ..core.errors import OwnError
 from ..core.flows import Flow
 from ..core.steps.call import step_around
 from ..current import current_request, current_run, is_halt_handled
 from ..errors import ConfigurationError, WorkflowHalt
-from ..plans import UNSET_STORE, Plan
-from ..stores.work import watch_work
+from ..runtime.plans import UNSET_STORE, Plan
+from ..runtime.reporter import Reporter
+from ..runtime.runtime import Runtime
+from ..stores.watching import watch_writes
+from ..web.declaring.startup import WebRuntime
 from ..web.request.addresses import is_local
-from ..web.runtime import Runtime
 from .calls import METHOD, Call
 from .function import Function
 
@@ -30,7 +31,7 @@ class Once(Function):
         name: str,
         key: Callable[..., object] | None,
         options: Mapping[str, Any],
-        find_runtime: Callable[[], Runtime],
+        find_runtime: Callable[[], WebRuntime],
     ) -> None:
         super().__init__(function, name, key, options)
         self._find_runtime = find_runtime
@@ -38,7 +39,7 @@ class Once(Function):
     def plan_in(self, runtime: Runtime) -> Plan:
         return runtime.plan_for(self, self.name, self.options)
 
-    def prepare(self) -> tuple[Runtime, Plan]:
+    def prepare(self) -> tuple[WebRuntime, Plan]:
         runtime = self._find_runtime()
         plan = self.plan_in(runtime)
         if plan.local_only and not ((request := current_request()) and is_local(request)):
@@ -67,6 +68,6 @@ class Once(Function):
 
     def flow_in(self, app: Flask, plan: Plan, make_call: Callable[..., Call], call: partial[Any]) -> Flow:
         is_current = has_app_context() and current_app.extensions is app.extensions
-        with nullcontext() if is_current else app.app_context(), closing(watch_work()) as work:
+        with nullcontext() if is_current else app.app_context(), closing(watch_writes()) as writes:
             reporter = Reporter(app, self.name, METHOD, plan.is_enforced)
-            return (yield from make_call(self, call, plan, work, reporter).flow())
+            return (yield from make_call(self, call, plan, writes, reporter).flow())

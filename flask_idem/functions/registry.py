@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from ..errors import ConfigurationError
-from ..layers import layers_of
-from ..web.runtime import Runtime
+from ..runtime.decorators import layers_of
+from ..runtime.runtime import Runtime
 from .once import Once
 
 
-def register(functions: dict[str, Any], once: Once) -> None:
+def register(functions: dict[str, Once], once: Once) -> None:
     """A factory declares the same function again for each app, and a resumer then calls the latest."""
     earlier = functions.get(once.name)
     if earlier is not None and _source_of(earlier) != _source_of(once):
@@ -31,7 +30,7 @@ def _source_of(once: Once) -> tuple[object, ...]:
 
 def functions_of(runtime: Runtime) -> dict[str, Once]:
     """The runtime then also knows their previous stores."""
-    functions: dict[str, Once] = dict(runtime.functions)
+    functions = {name: once for name, once in runtime.functions.items() if isinstance(once, Once)}
     for once in functions.values():
         if once.options.get("previous"):
             once.plan_in(runtime)

@@ -21,7 +21,7 @@ from ..core.steps.spec import REPEAT_SECONDS, Spec, Speller, hash_in
 from ..core.steps.taking import take_step
 from ..current import current_run, is_stray, run_to_protect
 from ..errors import ConfigurationError
-from ..layers import around_innermost
+from ..runtime.decorators import around_innermost
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -14,8 +14,8 @@ from ..core.flows import Flow, around
 from ..core.run import Run
 from ..current import current_request, current_run, run_to_protect, running
 from ..errors import ConfigurationError
-from ..plans import Plan
-from ..web.runtime import Runtime
+from ..runtime.plans import Plan
+from ..web.declaring.startup import WebRuntime
 from .attempts import CallersAttempt
 from .calls import Call
 from .contexts import own_context
@@ -32,7 +32,7 @@ class Workflow(Once):
         name: str,
         key: Callable[..., object] | None,
         options: Mapping[str, Any],
-        find_runtime: Callable[[], Runtime],
+        find_runtime: Callable[[], WebRuntime],
         max_attempts: int,
     ) -> None:
         if type(max_attempts) is not int or max_attempts < 1 or not options.get("resumable", True):

@@ -16,7 +16,7 @@ FORMATS = (b"\x01", b"\x02")
 
 State = Literal["running", "unknown", "released", "done"]
 #: One hash in format 1. Since format 2, a hash for each thing that a retry must match.
-Proof = bytes | dict[str, bytes]
+StoredProof = bytes | dict[str, bytes]
 
 
 class Summary(msgspec.Struct, array_like=True, gc=False):
@@ -24,7 +24,7 @@ class Summary(msgspec.Struct, array_like=True, gc=False):
     method: str
     path: str
     fingerprint: bytes
-    proofs: tuple[Proof, ...]
+    proofs: tuple[StoredProof, ...]
     #: The claimant's wall clock, for people to read. No decision depends on it.
     created: float
     state: State = "running"

@@ -10,8 +10,8 @@ from werkzeug.formparser import parse_form_data
 from werkzeug.test import EnvironBuilder
 
 from ..options import KeySource
-from ..web.request.keys import FORM_TYPES
-from ..web.runtime import runtime_of
+from ..web.declaring.startup import runtime_of
+from ..web.request.key import FORM_TYPES
 
 
 class KeyedClient(FlaskClient):

@@ -20,11 +20,11 @@ from ..core.steps import taking
 from ..core.steps.call import StepCall
 from ..current import RUN, current_run, get_request
 from ..functions.calls import Call
-from ..functions.crew import Crew
-from ..functions.keys import KeyRecord
-from ..functions.operations import Operations
-from ..functions.resuming import Resumer
-from ..web.runtime import Runtime, runtime_of
+from ..functions.stored import KeyRecord
+from ..operations.crew import Crew
+from ..operations.operations import Operations
+from ..operations.resumer import Resumer
+from ..web.declaring.startup import WebRuntime, runtime_of
 
 _MOMENTS = ("before", "inside", "after")
 
@@ -68,7 +68,7 @@ def _until_it_dies(point: object) -> Iterator[None]:
 def _die(run: Run | None) -> NoReturn:
     if run is not None:  # What only the worker knew dies with it.
         run.is_released = False
-        run.is_kept = run.is_kept and not run.claim.work.undo()
+        run.is_kept = run.is_kept and not run.claim.writes.mark_for_rollback()
     raise WorkerDied
 
 
@@ -158,7 +158,7 @@ def every_crash(app: Flask, send: Callable[[], object]) -> None:
         raise AssertionError("\n".join(["A kill leaves the run unfinished:", *problems]))
 
 
-def _unfinished_after(runtime: Runtime, send: Callable[[], object], when: str, number: int) -> list[KeyRecord]:
+def _unfinished_after(runtime: WebRuntime, send: Callable[[], object], when: str, number: int) -> list[KeyRecord]:
     ids: dict[str, None] = {}
     numbers = itertools.count()
     with (
@@ -188,7 +188,7 @@ def _why(key: KeyRecord) -> str:
 
 
 @contextmanager
-def _empty_keyspace(runtime: Runtime) -> Iterator[None]:
+def _empty_keyspace(runtime: WebRuntime) -> Iterator[None]:
     keyspace = runtime.keyspace
     fresh = Keyspace(keyspace.store, f"crash-{uuid4().hex[:12]}")
     with patch.multiple(keyspace, prefix=fresh.prefix, due=fresh.due, stuck=fresh.stuck):

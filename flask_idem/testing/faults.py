@@ -15,9 +15,10 @@ from flask import Flask
 from .. import signals
 from ..errors import IdempotencyError
 from ..functions.calls import METHOD
+from ..functions.registry import functions_of
 from ..options import Policy
-from ..web.request.keys import wait_for
-from ..web.runtime import runtime_of
+from ..web.declaring.startup import runtime_of
+from ..web.request.key import wait_for
 
 T = TypeVar("T")
 
@@ -72,8 +73,7 @@ def race(app: Flask, send: Callable[[], T], times: int = 8) -> list[T]:
 def _policy_of(app: Flask, event: signals.KeyClaimed) -> Policy | None:
     runtime = runtime_of(app)
     if event.method == METHOD:
-        policy: Policy = runtime.functions[event.endpoint].plan_in(runtime).policy
-        return policy
+        return functions_of(runtime)[event.endpoint].plan_in(runtime).policy
     return runtime.policy_at_gate(event.endpoint, event.method)
 
 

@@ -1,368 +1,400 @@
 """One covered request, from top to bottom: run the view, replay its answer, or refuse.
 
-``hooks.py`` makes a gate for each covered request, and calls :meth:`Gate.open` just before the view. Where decorators
-stand between the two, start-up has put a wrapper inside them that does so, or has failed. Read :meth:`Gate._decide`
-first.
+``middleware.py`` makes a gate for each covered request, and calls its methods in the order in which they stand here.
+Only the gate moves its phase on:
+
+    HOOKS ----> DECORATORS ----> DECIDING ----> RUNNING
+      |             |               |              | a refusal comes out of the view
+      v             v               v              v
+    ANSWERED_    ANSWERED_  ---> ANSWERED <--------+
+    BY_HOOK      BY_DECORATOR  (a look-up finds the first answer)
+
+When Flask returns, every phase becomes ``OVER`` but for ``RUNNING`` and ``ANSWERED``. Those two stay, since a stream
+may call the view even later.
 
 The view runs only once its claim is won, and the store lets one request win. The claim has a lease, so a killed worker
-leaves its key unknown and not free. ``Attempt.ending`` judges how the view ended, and the table in ``core/endings.py``
-says what then becomes of the key.
+leaves its key unknown and not free. ``attempt.py`` judges how the view ended, and the table in ``core/endings.py`` says
+what then becomes of the key.
 
-The claim's name has the caller in it, and a retry may look like another caller's, as after a login. So the claim also
-takes a second name, which leaves the caller out, and puts there a pointer to its record. Whoever meets that pointer
-does not run, unless both callers are known to differ, as two logged-in users are.
-
-A stored response goes out only where three things match: the name, the fingerprint, and the proof. The proof has what
-the app looked up in the request. Without a scope function it also has what the caller showed of itself, such as a
-token. ``Claim._meet`` makes the comparison.
+A stored response goes out only where three things match: the name, the fingerprint, and the proof. ``claimant.py``
+makes all three, and ``core/claim.py`` compares them.
 """
 
 from __future__ import annotations
 
-from time import time
+import enum
+from collections.abc import Callable
 from typing import Any
-from urllib.parse import quote
 
-from flask import Request, Response
-from msgspec import field
+from flask import Response, has_request_context
 
-from ..admission import Reporter, win
-from ..core.claim import WINS, Claim, Verdict
-from ..core.opaque import Opaque
-from ..core.outages import summarise
-from ..core.pointers import Pointer
-from ..core.record import Record
-from ..core.run import Run
-from ..current import RUN, RUN_AGAIN
-from ..errors import ConfigurationError, IdempotencyError, is_browser, refusal_in
-from ..options import KeySource
-from ..plans import UNSET_STORE, Naming, Plan
-from ..stores.base import Work
-from . import answers
+from ..core.claim import Claim
+from ..core.errors import ConfigurationError
+from ..core.flows import run_flow
+from ..core.halts import halt_in
+from ..core.no_repr import NoRepr
+from ..core.verdicts import WINS, Verdict
+from ..current import GATE, RUN, Recovery, get_request
+from ..errors import IdempotencyError, is_browser, refusal_in
+from ..runtime.admission import observe, recovering
+from ..runtime.plans import UNSET_STORE
+from ..runtime.reporter import Reporter
+from ..stores.database_writes import DatabaseWrites
 from .attempt import Attempt
-from .caller import ENTRY, Caller, scoped_caller
-from .callers.evidence import credentials_in, steady_entries
-from .callers.guessing import guess_caller
-from .cookies import cookies_for
-from .declaring.placement import Placement
-from .proofs import Proof, Reads, watch_headers
+from .claimant import Claimant
 from .request.addresses import is_local
-from .request.body import Body
-from .request.fingerprint import host_name, path_of, query_of, take_fingerprint
-from .request.keys import UNGUESSABLE_LENGTH, places_of, read_key, wait_for
-from .responses import REPLAYED
-from .runtime import Runtime
-from .sessions import SentSession, texts_of
+from .request.incoming import Incoming
+from .request.key import places_of
+from .response import answers
+from .response.cookies import cookies_for
+from .response.cors import expose_headers
+from .response.stored import REPLAYED, status_of
+from .route import GatedRoute
 
-_MAX_CORRECTIONS = 99
-_MAX_STORED_PATH = 1024
+# With these a decorator says that what is asked can't be done. With any other, such as 403, it says who may ask.
+_VALIDATORS_STATUSES = (400, 404, 409, 410, 412, 422)
 _BEHIND_A_VALIDATOR = (
     "can't be carried on: a decorator refuses its retry before the gate, perhaps for what the first try did."
     " Put @idempotent above that decorator."
 )
+_NOT_REACHED = (
+    "succeeded without its key being checked: a decorator answered it, or called the view's function by another way."
+    " If that has an effect, put @idempotent above the decorator."
+)
 
 
-class Gate(Opaque):
-    runtime: Runtime
-    plan: Plan
-    placement: Placement
-    request: Request
-    #: The server's own environ, in which we can look without it counting as the app's reading.
-    environ: dict[str, Any]
-    body: Body
-    session: SentSession
+class Phase(enum.Enum):
+    #: The app's ``before_request`` hooks are running.
+    HOOKS = enum.auto()
+    #: The view's decorators outside the gate are running.
+    DECORATORS = enum.auto()
+    #: The gate is reading the key and asking the store. It stays here if the app's scope or key function raises.
+    DECIDING = enum.auto()
+    #: The view may run. It has an attempt if a claim was won, and none without a key or under ``fail_open``.
+    RUNNING = enum.auto()
+    #: The gate has a replay or a refusal, which takes the place of whatever the view returns.
+    ANSWERED = enum.auto()
+    #: The request never came to the gate. A hook's answer stands, and a decorator's may give way to a replay.
+    ANSWERED_BY_HOOK = enum.auto()
+    ANSWERED_BY_DECORATOR = enum.auto()
+    #: Flask has returned, and the gate never decided. The view may no longer be called.
+    OVER = enum.auto()
+
+
+_DECIDED = (Phase.RUNNING, Phase.ANSWERED)
+
+
+class Answered(BaseException):
+    """Carries the gate's answer out past a view's decorators, which would take it for the view's result or error."""
+
+
+class Gate(NoRepr):
+    _route: GatedRoute
+    _incoming: Incoming
     #: What the request commits to the app's own databases.
-    work: Work
-    reporter: Reporter
-    #: The app's hooks and outer decorators are running. They come before the claim, so nothing protects them.
-    is_before_claim: bool
+    _writes: DatabaseWrites
+    _reporter: Reporter
 
-    #: Takes the place of the request's environ, to notice what the app looks up.
-    reads: Reads | None = None
-    #: What the hooks and the outer decorators have looked up.
-    read_before: set[str] = field(default_factory=set)
-    key: str = ""
-    path: str = ""
-    fingerprint: bytes = b""
-    proofs: dict[Claim, Proof] = field(default_factory=dict)
-    #: How often a form has been corrected under its key.
-    _correction: int = 0
-    #: A decorator has refused the request, which may still get its replay. See :meth:`look_up`.
-    _takes_nothing: bool = False
-
-    #: One of these is set once the gate has opened, unless the view runs without a claim.
-    attempt: Attempt | None = None
-    answer: Response | None = None
-    #: The first response's cookies, which the replay repeats.
-    replayed_cookies: list[str] | None = None
-    #: Flask has called the view, so no hook has answered in its place.
-    is_dispatched: bool = False
-    #: The request got as far as the gate.
-    was_opened: bool = False
-    #: The gate has decided that the view runs.
-    may_run: bool = False
+    _phase: Phase = Phase.HOOKS
+    #: Set once a claim is won.
+    _attempt: Attempt | None = None
+    #: Set in the phase ``ANSWERED``.
+    _answer: Response | None = None
+    #: The answer repeats an earlier one, perhaps with its cookies.
     is_replay: bool = False
-    #: The request has been answered.
-    is_over: bool = False
+    _replayed_cookies: list[str] | None = None
+
+    @property
+    def is_before_claim(self) -> bool:
+        """Nothing protects what runs now, though the route is enforced."""
+        return self._phase in (Phase.HOOKS, Phase.DECORATORS) and self._route.plan.is_enforced
+
+    @property
+    def is_running(self) -> bool:
+        return self._phase is Phase.RUNNING
+
+    def _move(self, from_phase: Phase, to_phase: Phase) -> None:
+        if self._phase is from_phase:
+            self._phase = to_phase
+
+    # From the first hook to the last
+
+    def __enter__(self) -> None:
+        self._route.recogniser.watch(self._incoming)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._move(Phase.HOOKS, Phase.ANSWERED_BY_HOOK)
+        self._incoming.restore_environ(is_streaming=self._attempt is not None and self._attempt.is_streaming)
+
+    # Around the view and all of its decorators
+
+    def dispatch(self, run_view: Callable[[], Any], is_flasks_own: bool) -> Any:
+        """Returns the view's result for Flask. ``is_flasks_own`` is false if the app dispatches in its own way."""
+        placement = self._route.placement
+        for installation in placement.installations:
+            installation.check()
+        self._move(Phase.HOOKS, Phase.DECORATORS)
+        result, refusal = self._call(run_view, opens_here=is_flasks_own and placement.is_outermost)
+        attempt = self._attempt
+        if attempt is not None:
+            refusal = attempt.refusal_after_halt(result) or refusal
+        if refusal is not None:
+            self._refuse(refusal)
+            del refusal  # Its traceback holds this frame.
+        if self._answer is not None:
+            return self._with_cors(self._answer)
+        if attempt is not None:
+            return attempt.take_copy(result)
+        if self._phase is Phase.ANSWERED_BY_DECORATOR and status_of(result) < 300:
+            self._reporter.unprotected("not_reached")
+            self._reporter.warn(_NOT_REACHED)
+        return result
+
+    def _call(self, run_view: Callable[[], Any], *, opens_here: bool) -> tuple[Any, IdempotencyError | None]:
+        """The view's result, or the refusal that came out of it. As a rule the gate opens later, at an entrance."""
+        try:
+            return run_view() if not opens_here or self.open() else None, None
+        except Answered:
+            return None, None
+        except Exception as error:
+            if self._phase is Phase.ANSWERED:  # A decorator has failed as the answer passed it.
+                return None, None
+            if self._attempt is None or not self._attempt.takes_as_refusal(error):
+                raise
+            return None, error if isinstance(error, IdempotencyError) else None
+        except BaseException as error:
+            if (halt := halt_in(error)) is None:
+                raise
+            if self._attempt is not None:
+                self._attempt.run.note_halt(halt)
+            return None, refusal_in(halt)
+        finally:
+            self._move(Phase.DECORATORS, Phase.ANSWERED_BY_DECORATOR)
+            if self._writes.is_watched:
+                self._writes.leave()
+            if self._attempt is not None:
+                self._attempt.note_caller()
+
+    # At an entrance, inside the decorators that come before the gate
+
+    def stands_at(self, post: object) -> bool:
+        return post is self._route.placement.opens_at or post is self._route.placement.begins_at
 
     def open(self) -> bool:
         """Whether the view may run. If not, the answer is ready."""
-        if not self.may_run and self.answer is None:
-            if self.is_over:
-                raise ConfigurationError("A decorator called this view after its request. Put @idempotent above it.")
-            self.is_before_claim = False
-            self.was_opened = True
-            if self.plan.local_only and not is_local(self.request):
-                raise ConfigurationError(UNSET_STORE)
-            try:
-                if self.plan.is_enforced:
-                    self.answer = self._decide()
-                else:
-                    self._observe()
-            except IdempotencyError as refusal:
-                self.refuse(refusal)
-            self.may_run = self.answer is None
-        return self.answer is None
+        if self._phase in _DECIDED:
+            return self._phase is Phase.RUNNING
+        if self._phase is Phase.OVER:
+            raise ConfigurationError("A decorator called this view after its request. Put @idempotent above it.")
+        self._phase = Phase.DECIDING
+        plan = self._route.plan
+        if plan.local_only and not is_local(self._incoming.request):
+            raise ConfigurationError(UNSET_STORE)
+        try:
+            if not plan.is_enforced:
+                self._observe()
+            elif (answer := self._decide()) is not None:
+                self._answer_with(answer)
+        except IdempotencyError as refusal:
+            self._refuse(refusal)
+        self._move(Phase.DECIDING, Phase.RUNNING)
+        return self.is_running
+
+    def attempt_at(self, post: object) -> Attempt | None:
+        """The attempt, if the app's own function begins at this entrance."""
+        return self._attempt if post is self._route.placement.begins_at else None
+
+    def note_turned_away(self) -> None:
+        if self._attempt is not None:
+            self._attempt.note_turned_away()
 
     def _decide(self) -> Response | None:
         """The answer, or ``None`` if the view is to run. A refusal is raised."""
-        policy = self.plan.policy
-        request = self.request
-        if (found := read_key(policy, request, self.body)) is None:
+        plan = self._route.plan
+        if not self._incoming.find_key(plan.policy):
             self._go_without_key()
             return None
-        self.key, source = found
-        if policy.transaction:  # The claim then commits together with the view's own writes.
-            self.work.join(self.plan.naming.keyspace.store, self.plan.on_obstacle)
-        if (outcome := self._ask_store(source)) is None:  # The store is down, and the app has chosen fail_open.
+        if plan.policy.transaction:  # The claim then commits together with the view's own writes.
+            self._writes.join(plan.naming.keyspace.store, plan.on_obstacle)
+        claimant = Claimant(self._route, self._incoming, self._writes, self._reporter)
+        if (outcome := claimant.try_for_key()) is None:  # The store is down, and the app has chosen fail_open.
             return None
         verdict, claim = outcome
         if verdict not in WINS:
-            return self._answer_duplicate(verdict, claim)
+            return self._answer_duplicate(claimant, verdict, claim)
+        attempt = self._attempt = Attempt.begin(claimant, verdict, claim)
+        vars(self._incoming.request)[RUN] = attempt.visible_run
+        self._reporter.claimed(claim.record.attempt)
+        return self._recover(attempt) if verdict == "recover" else None
 
-        # This request has won. From here on, what the app looks up goes into the proof.
-        proof = self.proofs[claim]
-        # Where the caller is not guessed, the watching starts only now. With a fingerprint function or none, the app
-        # has said what counts, so no header does.
-        if self.reads is None and policy.fingerprint in ("content", "bytes"):
-            self.reads = watch_headers(request, proof.note)
-        reads = self.reads or Reads()
-        reads.note = proof.note
-        run = Run(claim, is_recovering=verdict == "recover")
-        visible_run = vars(request)[RUN] = run if self.plan.is_enforced else None  # An observed view sees no claim.
-        self.attempt = Attempt(
-            run, visible_run, proof, reads, self.reporter, source, policy.store_statuses, self.placement.sees_function
-        )
-        self.reporter.claimed(claim.record.attempt)
-        return self._recover(self.attempt) if run.is_recovering else None
-
-    def _ask_store(self, source: KeySource) -> tuple[Verdict, Claim] | None:
-        """Take the request's fingerprint, and try to win its key."""
-        policy = self.plan.policy
-        self.reporter.key = self.key
-        size = self.body.load(self.request)
-        self.path = path_of(self.request)
-        self.fingerprint = take_fingerprint(policy.fingerprint, self.request, self.path, self.body, size)
-        wait = wait_for(policy, source)
-        while True:
-            outcome = win(self.plan, self._make_claim, wait, self.reporter)
-            if not (outcome and outcome[0] == "reused" and self._prepare_another_try(outcome[1].found, source, size)):
-                return outcome
-
-    def _make_claim(self, naming: Naming) -> Claim:
-        """A claim, not yet won. With ``previous=``, this is called a second time, for the old settings."""
-        plan = self.plan
-        keyspace = naming.keyspace
-        caller = self.identify(naming)
-        parts = self.parts_of_name(naming)
-        correction = (self._correction,) if self._correction else ()
-        name = keyspace.name(caller.identity, *parts, *correction)
-
-        proof = Proof(plan, naming, name, caller, self.environ)
-        if caller.shown:
-            proof.add(caller.shown)
-        if self.read_before and caller.shown is not None:  # The caller is a guess, so what the hooks read counts too.
-            self._note_earlier_reads(proof)
-
-        path = self.path if self.path.isascii() and self.path.isprintable() else quote(self.path)
-        record = Record(
-            self.key, self.request.method, path[:_MAX_STORED_PATH], self.fingerprint, (proof.hashes,), time()
-        )
-        if not (plan.guesses_caller or self.placement.is_outermost):
-            # Only look_up() compares this, for a retry that a decorator has refused.
-            record.sender = keyspace.mac(self.fingerprint, self.key, credentials_in(self.environ))
-
-        claim = Claim(keyspace, keyspace.store, name, record, proof.matches, [], plan.terms, self.reporter, self.work)
-        claim.takes_nothing = self._takes_nothing
-        if plan.policy.transaction:
-            claim.store = self.work.store_for(keyspace.store)
-        if "caller" in naming.scope_by:
-            # The first part is what version 0.2.0 called this pointer. Its workers look for the same name.
-            record.pointer = keyspace.side_name("twin", *parts, self.fingerprint)
-            pointer = Pointer(keyspace.store, record.pointer, is_of_request=True, verifier=caller.verifier)
-            claim.pointers.append(pointer)
-            if naming.scope is not None:
-                self._fit_to_scope(pointer)
-        self.proofs[claim] = proof
-        return claim
-
-    def _fit_to_scope(self, pointer: Pointer) -> None:
-        """A scope function names the same caller on each try, so as a rule the pointer is read and not written.
-
-        ``web/later.py`` writes it after all if the response changes the session or sets a cookie.
-        """
-        session = self.session
-        if session.live.modified and not session.entries and steady_entries(texts_of(session.entries_now())):
-            # A hook has just begun this session, perhaps for a guest whom it made up. The retry would get another.
-            pointer.verifier = ""
-        elif self.plan.previous is None and (session.in_cookie or not self.plan.policy.transaction):
-            # In two cases the pointer must be written now. Under previous=, old workers look for it. And a server-side
-            # session saves a login before the request's transaction commits.
-            pointer.only_looks = True
-
-    def identify(self, naming: Naming, new_cookies: dict[str, str] | None = None) -> Caller:
-        """Who is calling. With ``new_cookies``, who that will be once the response has arrived."""
-        by_address = "ip" in naming.scope_by
-        if "caller" not in naming.scope_by:
-            return Caller(("ip", self.request.remote_addr) if by_address else ())
-        if naming.scope is not None:
-            return scoped_caller(self.runtime.app.ensure_sync(naming.scope)())
-        if self.reads is not None and new_cookies is None:
-            self.environ.update(dict.items(self.reads))  # A hook may have put the caller there.
-        return guess_caller(self.environ, self.key, self.runtime.logins, self.session, by_address, new_cookies)
-
-    def parts_of_name(self, naming: Naming) -> tuple[object, ...]:
-        scope_by = naming.scope_by
-        endpoint = (self.request.method, self.path) if "endpoint" in scope_by else None
-        host = host_name(self.request.host) if "host" in scope_by else None
-        query = query_of(self.request) if "query" in scope_by else None
-        return naming.namespace, endpoint, host, query, self.key
-
-    @property
-    def vouches(self) -> bool:
-        """Nobody else could send this request: its key can't be guessed, and its whole body is compared."""
-        return len(self.key) >= UNGUESSABLE_LENGTH and self.plan.policy.fingerprint in ("content", "bytes")
-
-    def _answer_duplicate(self, verdict: Verdict, claim: Claim) -> Response:
+    def _answer_duplicate(self, claimant: Claimant, verdict: Verdict, claim: Claim) -> Response:
         """The replay. A refusal is raised."""
-        if claim.found and claim.found.cookies and self.plan.is_enforced:
-            self.replayed_cookies = cookies_for(verdict, claim, self.environ)
+        route = self._route
+        if claim.found and claim.found.cookies and route.plan.is_enforced:
+            self._replayed_cookies = cookies_for(verdict, claim, self._incoming.environ)
         if verdict != "done":
-            raise answers.refusal_of(verdict, claim, self.proofs[claim], self.placement, self.reporter)
-        response = answers.replay(claim, self.plan.policy, self.runtime.app, self.reporter)
-        self.is_replay = self.plan.is_enforced
+            caller, proof = claimant.callers[claim]
+            refusal = answers.refusal_of(verdict, claim, proof, self._reporter)
+            if verdict == "unproven" and route.placement.has_inner_decorators and caller.token_error:
+                raise caller.token_error  # The app's own check, further in, would have said that the token has expired.
+            try:
+                raise refusal
+            finally:
+                del refusal  # Its traceback holds this frame.
+        response = answers.replay(claim, route.plan.policy, route.app, self._reporter)
+        self.is_replay = route.plan.is_enforced
         return response
 
-    def refuse(self, refusal: IdempotencyError) -> None:
-        if self.reporter.id is None:  # The store was never asked.
-            self.reporter.rejected(refusal.reason)
-            if is_browser(self.environ):  # A visitor's page leaves the cause out, so the log must have it.
-                self.reporter.warn(f"was refused: {refusal.reason}. {refusal.description}")
-        elif self.attempt is None and self.session.may_be_stale:  # Saving it could undo the first request's changes.
-            self.session.live.modified = False  # It is then saved only if the app's handler of refusals changes it.
-        self.answer = answers.render(self.runtime.app, self.request, refusal)
+    def _refuse(self, refusal: IdempotencyError) -> None:
+        incoming = self._incoming
+        if self._reporter.id is None:  # The store was never asked.
+            self._reporter.rejected(refusal.reason)
+            if is_browser(incoming.environ):  # A visitor's page leaves the cause out, so the log must have it.
+                self._reporter.warn(f"was refused: {refusal.reason}. {refusal.description}")
+        elif self._attempt is None and incoming.session.may_be_stale:
+            # Saving this session could undo the first request's changes. It is now saved only if the app's handler
+            # of refusals changes it.
+            incoming.session.live.modified = False
+        self._answer_with(answers.render(self._route.app, incoming.request, refusal))
 
-    def finish(self) -> None:
-        """Flask has returned or raised. Raises ``StoreError`` if the view's transaction did not commit."""
-        self.is_over = True
-        del self.request  # The request holds its gate. In a cycle, its body would stay in memory until a collection.
+    def _answer_with(self, response: Response) -> None:
+        self._phase = Phase.ANSWERED
+        self._answer = response
+
+    def _with_cors(self, answer: Response) -> Response:
+        if self._attempt is not None:
+            self._attempt.stop_noting()
+        cors = self._route.placement.cors
+        return cors(answer) if cors else answer
+
+    # Around the app's after_request hooks, and the saving of its session
+
+    def process(self, after_hooks: Callable[[Response], Response], response: Response) -> Response:
+        """If a hook raises, Flask calls this again with its own 500."""
+        self._move(Phase.HOOKS, Phase.ANSWERED_BY_HOOK)
+        if self._phase is Phase.ANSWERED_BY_DECORATOR and response.status_code in _VALIDATORS_STATUSES:
+            self._look_up()
+            if self._answer is not None:
+                response = self._with_cors(self._answer)
+        self._incoming.session.stop_watching()
+        attempt = self._attempt
+        if attempt is not None:
+            if self._phase is Phase.RUNNING:
+                attempt.take_handlers_copy(response)
+            attempt.stop_noting()
+
+        response = after_hooks(response)
+
+        if attempt is not None:
+            attempt.note_final(response)
+        elif self._replayed_cookies:
+            response.headers.setlist("Set-Cookie", self._replayed_cookies)
+        if (origin := self._incoming.environ.get("HTTP_ORIGIN")) and self._route.plan.is_enforced:
+            expose_headers(response, origin)
+        return response
+
+    def may_save_session(self, response: Response) -> bool:
+        if self._attempt is not None:
+            return self._attempt.may_save_session(response)
+        session = self._incoming.session
+        is_duplicate = self._phase is Phase.ANSWERED and self._reporter.id is not None
+        is_stale = is_duplicate and session.may_be_stale and (self.is_replay or not session.live.modified)
+        return not (is_stale or self._replayed_cookies)
+
+    # Once Flask has returned or raised
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """End the claim, unless a stream is still to come. Raises ``StoreError`` if its transaction did not commit."""
+        if self._phase not in _DECIDED:
+            self._phase = Phase.OVER
+        self._incoming.forget_request()
         try:
-            if self.attempt is not None:
-                self.attempt.finish()
+            if self._attempt is not None:
+                if error is not None:
+                    self._attempt.fail(error)
+                self._attempt.finish()
         finally:
-            if self.work.is_watched:
-                self.work.close()
+            if self._writes.is_watched:
+                self._writes.close()
+
+    @property
+    def needs_closing(self) -> bool:
+        return self._incoming.body.spool is not None or (self._attempt is not None and self._attempt.is_streaming)
+
+    def close(self, *, drain: bool) -> None:
+        """The response has gone out, or never will."""
+        try:
+            if self._attempt is not None:
+                self._attempt.close(drain=drain)
+        finally:
+            if spool := self._incoming.body.spool:
+                spool.close()
+
+    def abandon(self) -> None:
+        """A middleware outside has dropped the stream unclosed, so its lease must not be renewed for ever."""
+        if self._attempt is not None:
+            self._attempt.run.abandon()
 
     # Side roads
 
+    def _go_without_key(self) -> None:
+        policy = self._route.plan.policy
+        if self._route.app.ensure_sync(policy.required)() if callable(policy.required) else policy.required:
+            detail = f"Send a unique idempotency key in {places_of(policy)}, and the same one with each retry."
+            raise IdempotencyError("key_missing", detail)
+        self._incoming.body.stop_keeping()
+        self._reporter.unprotected("key_missing")
+
     def _observe(self) -> None:
         """Report what the gate would do. The view runs in any case."""
-        try:
-            self._decide()
-        except Exception as error:
-            if self.reporter.id is None:
-                self.body.stop_keeping()
-                self.reporter.rejected(getattr(error, "reason", None) or "caller_unknown")
-            if not isinstance(error, IdempotencyError):
-                self.reporter.warn(f"would have failed: {summarise(error)}")
+        if (error := observe(self._decide, self._reporter)) and self._reporter.id is None:
+            self._incoming.body.stop_keeping()
+            self._reporter.rejected(getattr(error, "reason", None) or "caller_unknown")
 
-    def look_up(self) -> None:
+    def _look_up(self) -> None:
         """A decorator has refused this request ahead of the gate. It may have done so because the first try worked,
         as when a name is now taken. So a retry still gets its own answer, and nothing is claimed.
         """
-        self._takes_nothing = True
+        plan = self._route.plan
+        incoming = self._incoming
+        claimant = Claimant(self._route, incoming, self._writes, self._reporter, takes_nothing=True)
         try:
-            if (found := read_key(self.plan.policy, self.request, self.body)) is None:
+            if not (plan.is_enforced and incoming.find_key(plan.policy) and incoming.is_unforgeable(plan.policy)):
                 return
-            self.key, source = found
-            outcome = self._ask_store(source) if self.vouches else None
-            if outcome is None or outcome[0] in ("absent", "reused"):
+            if (outcome := claimant.try_for_key()) is None:
                 return
-            # The refusal may be of a credential, which a scope function would take on trust.
-            if getattr(outcome[1].found, "sender", None) != outcome[1].record.sender:
+            verdict, claim = outcome
+            # The decorator may have refused a credential, which a scope function would take on trust.
+            if verdict in ("absent", "reused") or getattr(claim.found, "sender", None) != claim.record.sender:
                 return
-            if outcome[0] == "unknown":
-                self.reporter.warn(_BEHIND_A_VALIDATOR)
-            self.answer = self._answer_duplicate(*outcome)
+            if verdict == "unknown":
+                self._reporter.warn(_BEHIND_A_VALIDATOR)
+            self._answer_with(self._answer_duplicate(claimant, verdict, claim))
         except Exception as error:
-            # Any other error leaves the decorator's answer: the scope function may need one that has not run.
-            if isinstance(error, IdempotencyError) and self.reporter.id:
-                self.refuse(error)
-
-    def _go_without_key(self) -> None:
-        policy = self.plan.policy
-        if self.runtime.app.ensure_sync(policy.required)() if callable(policy.required) else policy.required:
-            detail = f"Send a unique idempotency key in {places_of(policy)}, and the same one with each retry."
-            raise IdempotencyError("key_missing", detail)
-        self.body.stop_keeping()
-        self.reporter.unprotected("key_missing")
-
-    def _note_earlier_reads(self, proof: Proof) -> None:
-        """A session entry that a hook rewrites, such as a page history, changes with every request by its nature."""
-        sent = self.session.texts
-        now = texts_of(self.session.entries_now()) if sent and self.session.live.modified else {}
-        for read in self.read_before - {ENTRY + name for name, text in now.items() if sent.get(name, text) != text}:
-            proof.note(read)
-
-    def _prepare_another_try(self, found: Record | None, source: KeySource, size: int) -> bool:
-        """The key has another request's record. Returns whether this request may still be a rightful one."""
-        assert found is not None
-        if found.correctable and source.kind == "form" and self._correction < _MAX_CORRECTIONS:
-            self._correction += 1  # That form was sent back with its errors, so this one goes under the next name.
-        elif found.is_format_1 and found.fingerprint == self._fingerprint_in_format_1(size):
-            self.fingerprint = found.fingerprint
-        else:
-            return False
-        self.proofs.clear()
-        return True
-
-    def _fingerprint_in_format_1(self, size: int) -> bytes:
-        """Version 0.1.0 parsed some bodies that are now compared as bytes."""
-        return take_fingerprint(self.plan.policy.fingerprint, self.request, self.path, self.body, size, format_1=True)
+            # Any other error leaves the decorator's answer: the scope function may need a decorator that has not run.
+            if isinstance(error, IdempotencyError) and self._reporter.id:
+                self._refuse(error)
 
     def _recover(self, attempt: Attempt) -> Response | None:
-        """Ask the app what an earlier attempt did."""
-        assert self.plan.policy.recover is not None
+        """The answer that the app's ``recover`` function finds, or ``None`` if the view is to run again."""
+        recover = self._route.plan.policy.recover
+        assert recover is not None
+        flow = recovering(attempt.run, self._reporter, self._route.app.ensure_sync(recover), attempt.take_recovered)
         try:
-            result = self.runtime.app.ensure_sync(self.plan.policy.recover)()
-            if result is RUN_AGAIN:
-                attempt.run.run_again()
-                return None
-            if result is None:
-                raise IdempotencyError("outcome_unknown")
-            # The answer that was found is stored whatever its status.
-            attempt.has_begun = attempt.run.is_kept = True
-            attempt.store_statuses = range(600)
-            response = attempt.take_copy(result, self.placement.cors)
+            response: Response | Recovery = run_flow(flow)
         except BaseException as error:
-            self.attempt = vars(self.request)[RUN] = None
-            self.reporter.duplicate("outcome_unknown")
-            attempt.run.give_up_recovery()
+            self._attempt = vars(self._incoming.request)[RUN] = None
             attempt.close(drain=False)
             if refusal := refusal_in(error):
                 raise refusal from error
             raise
+        if isinstance(response, Recovery):
+            return None
         response.headers[REPLAYED] = "true"
         self.is_replay = True
-        self.reporter.duplicate("replayed")
         return response
+
+
+def current_gate() -> Gate | None:
+    """The gate of the request, if there is one and it is covered."""
+    return vars(get_request()).get(GATE) if has_request_context() else None

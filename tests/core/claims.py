@@ -11,7 +11,7 @@ from flask_idem.core.keeper import current_keeper
 from flask_idem.core.keyspace import Keyspace
 from flask_idem.core.pointers import Pointer
 from flask_idem.core.record import Record
-from flask_idem.stores.base import Work
+from flask_idem.stores.database_writes import DatabaseWrites
 from tests.support.processes import wait_until
 
 TOKEN = b"t" * 16
@@ -25,7 +25,7 @@ class Listener:
     def store_failed(self, operation, error):
         self.failures.append((operation, error))
 
-    def settled(self, outcome):
+    def ended(self, outcome):
         self.outcomes.append(outcome)
 
 
@@ -51,7 +51,7 @@ def Request(
         pointers=[Pointer(store, pointer, is_of_request=True, verifier=verifier)] if pointer else [],
         terms=Terms(ttl, lease, **terms),
         listener=Listener(),
-        work=Work(),
+        writes=DatabaseWrites(),
     )
 
 

@@ -306,7 +306,7 @@ def outage(new_store_url, open_store, redis_server):
         yield proxy, open_store(proxy.reroute(new_store_url("redis")))
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_CHORES", 2), ("MAX_CHORE_BYTES", 2500)])
+@pytest.mark.parametrize(("limit", "value"), [("MAX_PENDING_WRITES", 2), ("MAX_PENDING_BYTES", 2500)])
 def test_the_queue_is_bounded_and_refused_claims_take_no_room_from_responses(outage, monkeypatch, limit, value):
     monkeypatch.setattr(keeper, limit, value)
     proxy, store = outage
@@ -334,7 +334,7 @@ def test_a_write_is_given_up_once_the_key_would_have_expired(outage):
 
 def test_a_flush_ends_and_says_what_it_could_not_write(caplog):
     stuck = threading.Event()
-    keeper.current_keeper().endings.add(keeper.Chore(lambda: stuck.wait(60) and None, deadline=float("inf")))
+    keeper.current_keeper().endings.add(keeper.PendingWrite(lambda: stuck.wait(60) and None, deadline=float("inf")))
     without_hanging(lambda: keeper.current_keeper().flush(0.1))
     stuck.set()
     assert "1 finished requests could not be written" in caplog.text

@@ -18,7 +18,7 @@ from flask_idem.core.halts import Halt
 from flask_idem.core.keeper import Keeper, keepers
 from flask_idem.core.keyspace import Keyspace
 from flask_idem.core.pointers import Pointer
-from flask_idem.core.record import TOKEN_BYTES, Record, data_of, unpack
+from flask_idem.core.record import Record, data_of, unpack
 from flask_idem.core.run import Run
 from flask_idem.core.steps import pages, recalling
 from flask_idem.core.steps import taking as steps
@@ -26,7 +26,8 @@ from flask_idem.core.steps.log import StepLog
 from flask_idem.core.steps.results import Codec
 from flask_idem.core.steps.spec import REPEAT_SECONDS, Spec
 from flask_idem.stores import MemoryStore, Store, StoreError
-from flask_idem.stores.base import Work
+from flask_idem.stores.database_writes import DatabaseWrites
+from flask_idem.stores.summary import TOKEN_BYTES
 
 from .claims import Listener
 from .model import Failed, Model, NoReply, Sender, Try
@@ -101,11 +102,11 @@ class Network(Store):
         return write() if fault == "sent twice" else reply
 
 
-class Database(Work):
+class Database(DatabaseWrites):
     def __init__(self, rolls_back):
         self.rolls_back = rolls_back
 
-    def undo(self):
+    def mark_for_rollback(self):
         self.commits *= not self.rolls_back
         return self.rolls_back
 
@@ -238,7 +239,7 @@ class Promises:
             run.release()
             expected.release()
         else:
-            run.claim.work.commits += 1
+            run.claim.writes.commits += 1
             expected.committed = True
 
     def step(self, dice):

@@ -54,7 +54,7 @@ def test_failing_chores_back_off_together_and_all_run_once_the_store_is_back(cho
     backlog, write = keeper.Backlog(), Mock(side_effect=ConnectionError, return_value=None)
     with freeze_time() as clock:
         for _ in range(chores):
-            backlog.add(keeper.Chore(write, time.monotonic() + 3600))
+            backlog.add(keeper.PendingWrite(write, time.monotonic() + 3600))
         for _ in range(100):
             backlog.work()
             clock.tick(0.2)

@@ -12,13 +12,13 @@ IMPORTS = """
 import os, signal, time
 from flask import Flask
 from flask_idem import Idempotency
-from flask_idem.core.keeper import Chore, current_keeper
+from flask_idem.core.keeper import PendingWrite, current_keeper
 
 def make_app():
     return Idempotency(Flask("shop"), store="memory://")
 
 def owe_a_write():
-    write = Chore(lambda: print("written", flush=True), deadline=time.monotonic() + 600)
+    write = PendingWrite(lambda: print("written", flush=True), deadline=time.monotonic() + 600)
     write.not_before = write.deadline  # So that only a flush runs it.
     current_keeper().endings.add(write)
 """

@@ -17,10 +17,11 @@ from werkzeug.exceptions import UnprocessableEntity
 
 from flask_idem import Idempotency, IdempotencyError, WorkflowPending, step
 from flask_idem.core import workflows
+from flask_idem.core.endings import Ending
 from flask_idem.core.keeper import Keeper, keepers
 from flask_idem.core.keyspace import Keyspace
 from flask_idem.core.steps.log import StepLog
-from flask_idem.core.workflows import OPEN, TABLE, WAITING, Ending, WorkflowClaim
+from flask_idem.core.workflows import OPEN, TABLE, WAITING, WorkflowClaim
 from flask_idem.stores import MemoryStore, Store, StoreError, memory
 
 from .workflow_model import Attempt, Workflow
@@ -320,7 +321,7 @@ def test_the_model_notices_a_failure_that_is_told_before_the_store_knows(monkeyp
 
 
 def test_the_model_notices_a_resumer_that_goes_on_after_a_seen_failure(monkeypatch):
-    monkeypatch.setattr("flask_idem.functions.keys.why_stuck", lambda record: None)
+    monkeypatch.setattr("flask_idem.functions.stored.why_stuck", lambda record: None)
     assert_noticed(monkeypatch)
 
 

@@ -14,8 +14,8 @@ import pytest
 
 from flask_idem import WorkflowPending, current_claim, step
 from flask_idem.core.keeper import current_keeper
-from flask_idem.functions import resuming
-from flask_idem.functions.operations import Operations
+from flask_idem.operations import resumer as resuming
+from flask_idem.operations.operations import Operations
 from flask_idem.stores import MemoryStore
 from flask_idem.testing import crash
 from tests.support.gunicorn import ROOT

@@ -12,7 +12,7 @@ from werkzeug.middleware.proxy_fix import ProxyFix
 
 from flask_idem import Idempotency, IdempotencyError, idempotent
 from flask_idem.errors import REASONS
-from flask_idem.web.forms import holds_key
+from flask_idem.web.browser.field import holds_key
 
 from .apps import REPLAYED, make_app, post
 from .visitors import SESSIONS, holding, make_site

@@ -13,7 +13,7 @@ from flask_sqlalchemy import SQLAlchemy
 from flask_idem import Idempotency, current_claim, idempotent, step
 from flask_idem.stores import SQLAlchemyStore
 from flask_idem.stores.base import KeyBusyError
-from flask_idem.stores.work import watch_work
+from flask_idem.stores.watching import watch_writes
 from tests.support.processes import wait_until
 from tests.support.proxy import Proxy
 from tests.web.helpers import fate, send, twice
@@ -109,11 +109,11 @@ def test_old_and_new_workers_exclude_each_other(open_shop, url):
             return work.store_for(store).insert("idem:a", TOKEN, 60)
 
         with old_workers.connect() as old:
-            with closing(watch_work()) as work:
+            with closing(watch_writes()) as work:
                 assert claim(work) is None
                 assert not old.exec_driver_sql(old_lock).scalar()
             assert old.exec_driver_sql(old_lock).scalar()
-            with closing(watch_work()) as work, pytest.raises(KeyBusyError):
+            with closing(watch_writes()) as work, pytest.raises(KeyBusyError):
                 claim(work)
 
 

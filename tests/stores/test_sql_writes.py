@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from flask_idem.stores.sql.commits import _is_write
-from flask_idem.stores.work import watch_work
+from flask_idem.stores.watching import watch_writes
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ from flask_idem.stores.work import watch_work
 def test_what_counts_on_postgresql(new_store_url, statement, ending, commits):
     with sa.create_engine(new_store_url("postgresql"), poolclass=sa.NullPool).connect() as connection:
         connection.exec_driver_sql("CREATE TABLE t (n int)")
-        with closing(watch_work()) as work:
+        with closing(watch_writes()) as work:
             work.begin()
             connection.exec_driver_sql(statement)
             getattr(connection, ending)()

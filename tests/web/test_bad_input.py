@@ -3,7 +3,8 @@
 import pytest
 
 from flask_idem import from_form, from_json
-from flask_idem.web.request import formdata, keys
+from flask_idem.web.request import formdata
+from flask_idem.web.request import key as keys
 
 from .helpers import fate, send, twice
 

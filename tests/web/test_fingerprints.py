@@ -17,7 +17,7 @@ from flask_idem import current_claim, from_form, from_json, idempotent
 from flask_idem.options import Policy
 from flask_idem.web.request.body import Body
 from flask_idem.web.request.fingerprint import path_of, take_fingerprint
-from flask_idem.web.request.keys import read_key
+from flask_idem.web.request.key import read_key
 
 from .helpers import Counter, fate, make_app, send
 

@@ -12,15 +12,8 @@ from flask_cors import CORS
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy import orm
 
-from flask_idem import (
-    RUN_AGAIN,
-    ConfigurationError,
-    Idempotency,
-    IdempotencyError,
-    admission,
-    current_claim,
-    idempotent,
-)
+from flask_idem import RUN_AGAIN, ConfigurationError, Idempotency, IdempotencyError, current_claim, idempotent
+from flask_idem.runtime import admission
 from flask_idem.stores import SQLAlchemyStore
 from flask_idem.testing import crash, race
 

@@ -53,7 +53,7 @@ class StepCall(Body):
 
     @property
     def has_committed(self) -> bool:
-        return self.run.claim.work.commits != self.commits_before
+        return self.run.claim.writes.commits != self.commits_before
 
     @property
     def did_nothing(self) -> bool:

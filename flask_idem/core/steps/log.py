@@ -19,7 +19,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ..claim import Claim
-from ..opaque import Opaque
+from ..no_repr import NoRepr
 from ..record import Step
 from . import pages
 
@@ -28,7 +28,7 @@ logger = logging.getLogger("flask_idem")
 _DROPPED = "%s saved the failure of the step %r without its %s, which a later attempt's handler will not find."
 
 
-class Failure(Opaque):
+class Failure(NoRepr):
     """The exception of the latest step."""
 
     error: BaseException
@@ -44,7 +44,7 @@ class Failure(Opaque):
 class StepLog:
     def __init__(self, claim: Claim) -> None:
         self._claim = claim
-        self._steps = {step.index: step for step in claim.history or ()}
+        self._steps = {step.index: step for step in (claim.takeover.steps if claim.takeover else ())}
         #: The place of this attempt's next step, and the size of the results so far.
         self.position = 0
         self.result_bytes = 0

@@ -8,7 +8,10 @@ import msgspec
 from msgspec.structs import replace
 
 from ...stores.base import ValueTooLargeError
-from ..record import Record, Step, encode
+from ..endings import Terms
+from ..no_repr import NoRepr
+from ..record import Record, Step, data_of, encode, side_value
+from ..store_calls import StoreCalls
 
 _TAIL_BYTES = 2048
 _STEP_BYTES = 96
@@ -51,3 +54,37 @@ def history(record: Record, read_page: Callable[[str], bytes | None]) -> list[St
         for step in earlier:
             steps.setdefault(step.index, step)
     return [steps[index] for index in sorted(steps)]
+
+
+class OwnPages(NoRepr):
+    """The pages of a claim's record, which must live for as long as the claim keeps that record alive."""
+
+    calls: StoreCalls
+    terms: Terms
+    #: The stored value of each, by name.
+    _values: dict[str, bytes] = msgspec.field(default_factory=dict)
+
+    def adopt(self, name: str) -> bytes | None:
+        """Read a page of an earlier attempt."""
+        if (entry := self.calls.read(name)) is None:
+            return None
+        terms = self.terms
+        if entry.time_left < terms.life + terms.margin / 2:
+            self.calls.prolong(name, entry.value, terms.page_life)
+        self._values[name] = entry.value
+        return data_of(entry.value)
+
+    def put(self, data: bytes) -> str:
+        value = side_value(data)
+        name = self.calls.put_side_value(value, self.terms.page_life)
+        self._values[name] = value
+        return name
+
+    def keep_for(self, seconds: float) -> None:
+        for name, value in list(self._values.items()):
+            self.calls.prolong(name, value, seconds)
+
+    def write_back(self) -> None:
+        """For a store that has lost them."""
+        for name, value in list(self._values.items()):
+            self.calls.insert(name, value, self.terms.page_life)

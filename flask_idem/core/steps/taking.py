@@ -99,7 +99,7 @@ def _is_skipped(spec: Spec, error: Exception, who: object) -> bool:
 def _inside_another(outer: StepCall, spec: Spec, call: partial[Any], action: Action) -> Flow:
     """Such a step has no checkpoint."""
     run = outer.run
-    inner = StepCall(run, spec, call, outer.started, run.is_kept, run.claim.work.commits, outer)
+    inner = StepCall(run, spec, call, outer.started, run.is_kept, run.claim.writes.commits, outer)
     with inner.entered():
         flow = action(inner) if spec.has_own_claim else _call_plainly(call)
         result = yield from _skipping(spec, flow, run.claim.listener)
@@ -148,7 +148,7 @@ def _take(run: Run, spec: Spec, call: partial[Any], action: Action) -> Flow:
         detail = f"After a saved failure, the code goes on to {spec.name!r}, where an earlier attempt took another way."
         run.stop(Misfit(detail, PATCH_IT))
     started = Step(index, spec.name, "started", function=function, arguments=arguments, began=_began(run, spec, known))
-    step = StepCall(run, spec, call, started, run.is_kept, run.claim.work.commits)
+    step = StepCall(run, spec, call, started, run.is_kept, run.claim.writes.commits)
     if known and known.state != "undone":
         check_same_call(step, known)
         if known.state != "started":
@@ -261,8 +261,8 @@ def _in_transaction(step: StepCall, action: Action) -> Flow:
     yield partial(begin_step, run, step.started, at_most_once=False)
     try:
         # These calls are not yielded, since the session belongs to the thread on which the step runs.
-        with step.entered(), run.claim.work.transaction(run.claim.store) as (flush, commit):
-            step.commits_before = run.claim.work.commits
+        with step.entered(), run.claim.writes.transaction(run.claim.store) as (flush, commit):
+            step.commits_before = run.claim.writes.commits
             run.in_transaction = True
             finished, value = step.finished((yield from action(step)))
             _check_not_passed_over(step)
@@ -306,9 +306,7 @@ def end_step(run: Run, step: Step) -> None:
 
 def commit_step(run: Run, step: Step, commit: Callable[..., bool]) -> None:
     try:
-        with run.claim.saving_elsewhere(step) as write:
-            if not run.claim.call("replace", commit, write):
-                raise run.claim.lose()
+        run.claim.save_step_with(step, commit)
     except (ClaimLostError, StoreError) as error:
         _halt(run, error)
     run.steps.put(step)

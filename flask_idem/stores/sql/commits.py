@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import Engine, event
 from sqlalchemy.orm import Session
 
-from ..base import Work
+from ..database_writes import DatabaseWrites
 
 # How a read begins, after any comments. A comment that nests, or that MySQL runs (/*! ... */), is not skipped.
 _READS = re.compile(
@@ -33,10 +33,10 @@ _COMMITS = re.compile(r"(^|;)\s*commit\b", re.IGNORECASE)
 _watches: ContextVar[tuple[Watch, ...]] = ContextVar("flask_idem.commits", default=())
 _is_own_work = ContextVar("flask_idem.own_work", default=False)
 # The open watches whose runs may be handed to another thread, and how such a thread finds its work.
-_shared: dict[Watch, Callable[[], Work | None]] = {}
+_shared: dict[Watch, Callable[[], DatabaseWrites | None]] = {}
 
 
-class Watch(Work):
+class Watch(DatabaseWrites):
     is_watched = True
     #: From the claim on. What hooks committed before it is not the view's work.
     counting = False
@@ -46,7 +46,7 @@ class Watch(Work):
     #: How many writes the run has really committed.
     seen = 0
 
-    def __init__(self, find: Callable[[], Work | None] | None) -> None:
+    def __init__(self, find: Callable[[], DatabaseWrites | None] | None) -> None:
         #: The connections that have uncommitted writes.
         self.written: set[Any] = set()
         self.sessions: set[Any] = set()

@@ -1,1 +1,1 @@
-"""Guessing who is calling. An app with a scope function needs none of this."""
+"""Who is calling, and what a retry must match to get that caller's response."""

@@ -13,9 +13,10 @@ from flask import Flask
 from werkzeug.routing import Rule
 
 from ...errors import ConfigurationError
-from ...layers import layers_of, untraced
 from ...options import DEFAULT_KEY, FORM_FIELD, KeySource, Layer, Policy
-from ...plans import Plan
+from ...runtime.decorators import layers_of, untraced
+from ...runtime.plans import Plan
+from ..route import Placement
 from .marks import (
     UNSAFE_METHODS,
     Cover,
@@ -29,7 +30,7 @@ from .marks import (
     note_routed,
     own_marks,
 )
-from .placement import Placement, place_gate, refuse_place
+from .placement import place_gate, refuse_place
 
 # Routes that the app does not own have forms as well as APIs.
 _HEADER_OR_FORM: Layer = ("default", {"key": (DEFAULT_KEY, KeySource("form", FORM_FIELD))})

@@ -13,8 +13,9 @@ from typing_extensions import Unpack
 
 from ...errors import ConfigurationError
 from ...options import KeySource, ViewOptions, parse_options
-from ..attempt import entrance
 from . import guards
+from .bypasses import check_bypass
+from .entrances import entrance
 from .marks import UNSAFE_METHODS, Declaration, Mark, attach, detach
 
 T = TypeVar("T")
@@ -189,4 +190,4 @@ def _guard_views_of(cls: Any, mark: Mark) -> None:
 
 
 def _wrap(view: Callable[..., Any], mark: Mark) -> Any:
-    return entrance(view, mark, partial(guards.check_bypass, mark))
+    return entrance(view, mark, partial(check_bypass, mark))

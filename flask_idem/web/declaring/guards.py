@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import weakref
 
-from flask import Flask, current_app, has_request_context, request, request_started
+from flask import Flask, current_app, request, request_started
 
 from ...errors import ConfigurationError
-from .marks import UNSAFE_METHODS, Mark, inherited_marks, marks_above, note_routed
+from .marks import Mark, inherited_marks, marks_above, note_routed
 
 NOT_THROUGH_WSGI = (
     "This view is idempotent, but the request did not come through Flask-Idem's WSGI middleware. Send it through the"
@@ -23,43 +23,13 @@ def require_extension() -> None:
         raise ConfigurationError(f"{request.endpoint} is declared idempotent, but its app lacks Idempotency(app).")
 
 
-def check_bypass(mark: Mark, has_gate: bool) -> None:
-    """Called by a wrapper that is about to run its view without opening a gate."""
-    name = getattr(mark.holder, "__qualname__", mark.holder)
-    if not has_request_context():
-        raise ConfigurationError(
-            f"{name} is idempotent, but was called outside a request, where it has no key. For a task or any other"
-            " function, use @idem.once(...)."
-        )
-    require_extension()
-    coverage = current_app.extensions["idem"].start_serving()
-    route = coverage.routes.get((request.endpoint, request.method))
-    if mark in coverage.unenforced or (route and (route.exempt or (route.plan and not route.placement))):
-        return
-    if mark not in coverage.marks:
-        if not coverage.would_enforce(mark):
-            return
-        raise ConfigurationError(
-            f"{name} is declared idempotent, but no route leads to that declaration."
-            " Put it on the view itself, and have each decorator above it use functools.wraps."
-        )
-    if has_gate or request.method not in UNSAFE_METHODS:
-        return
-    if route is None or route.policy is not None:
-        raise ConfigurationError(NOT_THROUGH_WSGI)
-    if mark not in route.marks:
-        raise ConfigurationError(
-            f"{name} is idempotent, but was called by {request.endpoint}, which is not. Cover that view, or exempt it."
-        )
-
-
 def watch(mark: Mark) -> None:
     _watched.add(mark)
     request_started.connect(_check_app)
 
 
 def stand_down(app: Flask) -> None:
-    """Take the checks off an app that has the extension. A wrapper that has a route makes its own, in check_bypass."""
+    """Take the checks off an app that has the extension. A routed wrapper makes its own, in bypasses.py."""
     for name, hooks in app.before_request_funcs.items():
         app.before_request_funcs[name] = [hook for hook in hooks if hook is not require_extension]
     _watched.difference_update([mark for mark in _watched if mark.routed])

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ...layers import layers_of
+from ...runtime.decorators import layers_of
 
 UNSAFE_METHODS = ("POST", "PUT", "PATCH", "DELETE")
 

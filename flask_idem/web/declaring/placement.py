@@ -7,59 +7,23 @@ already. Start-up adds one just around the app's own function, and one around ev
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
-from flask import Flask, Response, has_request_context
+from flask import Flask, has_request_context
 from flask.views import MethodView
 
 from ...errors import ConfigurationError
-from ...layers import has_way_in, hides_a_function, layers_of, original_of, originals, swapped
-from ..attempt import entrance
-from ..cors import cors_decorator_in
+from ...runtime.decorators import has_way_in, hides_a_function, layers_of, originals, swapped
+from ..response.cors import cors_decorator_in
+from ..route import Installation, Placement, view_at
+from .entrances import entrance
 from .marks import Mark, class_of, marks_above, methods_of
 
 logger = logging.getLogger("flask_idem")
 
 # The post of an entrance around all of a view's decorators.
 _OUTERMOST = object()
-
-
-class Installation(NamedTuple):
-    """A view with an entrance in it, and its place: an endpoint in an app, or a method in a class."""
-
-    owner: Any
-    name: str
-    view: Any
-    enforced: bool
-
-    def install(self) -> None:
-        if isinstance(self.owner, type):
-            binds = hasattr(_view_at(self.owner, self.name), "__get__")
-            setattr(self.owner, self.name, self.view if binds else staticmethod(self.view))
-        else:
-            self.owner[self.name] = self.view
-
-    def check(self) -> None:
-        current = _view_at(self.owner, self.name)
-        if current is self.view or not self.enforced:
-            return
-        if not any(map(original_of, layers_of(current, as_written=False))):
-            raise ConfigurationError(f"{self.name} was replaced after the first request, and so is not protected.")
-
-
-class Placement(NamedTuple):
-    opens_at: object
-    begins_at: object
-    installations: tuple[Installation, ...]
-    #: Some of the view's decorators are inside the gate.
-    has_inner_decorators: bool
-    #: False where they hide the function, so that their errors can't be told from its own.
-    sees_function: bool
-    cors: Callable[[Response], Response] | None
-    #: Nothing of the app's stands between Flask and the gate, so a duplicate need not be dispatched at all.
-    is_outermost: bool = False
 
 
 def place_gate(app: Flask, endpoint: str, method: str, marks: list[Mark], enforced: bool) -> Placement:
@@ -70,7 +34,7 @@ def place_gate(app: Flask, endpoint: str, method: str, marks: list[Mark], enforc
     # A wrapt wrapper around @cross_origin would pass for it.
     cors = cors_decorator_in(layer for layer in layers if type(layer) is FunctionType)
     owner, name = _handler_of(cls, method) if cls else (app.view_functions, endpoint)
-    own = layers_of(_view_at(owner, name))
+    own = layers_of(view_at(owner, name))
     function = own[-1]
     written = next((mark for layer in reversed(layers) for mark in marks if mark.holder is layer), None)
     if written and written.holder in own and not any(map(_is_apps_decorator, layers_of(written.holder))):
@@ -112,10 +76,6 @@ def _handler_of(cls: type, method: str) -> tuple[Any, str]:
     if not (issubclass(cls, MethodView) and hasattr(cls, name)):
         name = "dispatch_request"
     return next(base for base in cls.__mro__ if name in vars(base)), name
-
-
-def _view_at(owner: Any, name: str) -> Any:
-    return (vars(owner) if isinstance(owner, type) else owner).get(name)
 
 
 def _require_request(has_gate: bool) -> None:

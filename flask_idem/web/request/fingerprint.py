@@ -15,7 +15,7 @@ import msgspec
 from flask import Request, current_app
 from werkzeug.exceptions import HTTPException
 
-from ...core.digests import digest, frame
+from ...core.digests import digest
 from ...errors import ConfigurationError
 from .body import Body
 from .formdata import parse_media, sorted_fields
@@ -44,7 +44,7 @@ def take_fingerprint(
         return digest(request.method, host, path, request.query_string, media, _as_bytes(body))
     query = query_of(request) if request.query_string else []
     content = _content(media[0], boundary, body, size, format_1) or _as_bytes(body)
-    return sha256(frame((request.method, host, path, query, media, content))).digest()
+    return digest(request.method, host, path, query, media, content)
 
 
 @lru_cache(64)

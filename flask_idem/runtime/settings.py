@@ -1,0 +1,69 @@
+"""The settings for a whole app, read from its config and the constructor, and checked."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from werkzeug.urls import iri_to_uri
+
+from ..core.errors import ConfigurationError
+from ..core.sealing import Cipher
+from ..options import APP_WIDE, Layer, parse_options, without_app_wide
+
+
+@dataclass(frozen=True, repr=False)
+class Settings:
+    #: The options that every route and function starts from: the config's, and then the constructor's.
+    layers: list[Layer]
+    #: A URL or a store, as it was given. ``None`` where it is not set.
+    store: object
+    prefix: str
+    secret: bytes
+    cipher: Cipher | None
+    docs_url: str | None
+
+
+def read_settings(config: Mapping[str, Any], keywords: Mapping[str, Any], app_secret: object) -> Settings:
+    layers: list[Layer] = [
+        ("config", parse_options(without_app_wide(config), from_config=True)),
+        ("constructor", parse_options(without_app_wide(keywords))),
+    ]
+    store, prefix, secret, keys, docs_url = (_first(keywords.get(name), config.get(name)) for name in APP_WIDE)
+    secret = _first(secret, app_secret, b"")
+    return Settings(
+        layers=layers,
+        store=store,
+        prefix=checked_prefix(prefix, "IDEM_PREFIX"),
+        secret=secret if isinstance(secret, bytes) else str(secret).encode(),
+        cipher=None if keys is None else _cipher(keys),
+        docs_url=None if docs_url is None else _docs_url(docs_url),
+    )
+
+
+def _first(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+def checked_prefix(value: object, label: str) -> str:
+    prefix = str(_first(value, "idem"))
+    if not re.fullmatch(r"[A-Za-z0-9_.:-]{1,64}", prefix):
+        raise ConfigurationError(f"{label} must be up to 64 letters, digits or any of _.:-, not {value!r}.")
+    return prefix
+
+
+def _docs_url(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r'(https?://|/)[^\s<>"#]*', value):
+        raise ConfigurationError(f"IDEM_DOCS_URL must be an http(s) URL or a path, with no #fragment, not {value!r}.")
+    return iri_to_uri(value)
+
+
+def _cipher(keys: Any) -> Cipher:
+    try:
+        text = keys.decode() if isinstance(keys, bytes) else keys
+        return Cipher(text.replace(",", " ").split() if isinstance(text, str) else text)
+    except (ValueError, TypeError):
+        message = "IDEM_ENCRYPTION_KEYS must be Fernet keys, newest first. Make one with Fernet.generate_key()."
+        raise ConfigurationError(message) from None

@@ -1,0 +1,55 @@
+"""What a run does to the app's own databases, as the core sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from .base import Store
+
+
+class DatabaseWrites:
+    """What one run does to the app's own databases. This plain one, for an app without SQLAlchemy, sees nothing."""
+
+    #: False for this plain one, so that a request can skip its empty methods.
+    is_watched = False
+    #: How many of the run's writes are committed, or will be with its claim.
+    commits = 0
+
+    def join(self, store: Store, on_obstacle: Callable[[str], None]) -> None:
+        """Have the claim in ``store`` commit with the run's writes. ``on_obstacle`` hears why it can't."""
+        raise NotImplementedError
+
+    def store_for(self, store: Store) -> Store:
+        """Where the claim's calls go."""
+        return store
+
+    def begin(self) -> None:
+        """The key is won. What was committed until now is not the run's work."""
+
+    def leave(self) -> None:
+        """The view has returned. What handlers and hooks write from now on is not its work either."""
+
+    def meet_obstacle(self, problem: str) -> None:
+        """The run does something that no transaction could take back. :meth:`commit` then comes before its end."""
+
+    def mark_for_rollback(self) -> bool:
+        """Have the run's writes rolled back, if they can be, and say so."""
+        return False
+
+    def commit(self) -> None:
+        """Make what has been written to the claim last."""
+
+    def roll_back(self) -> None:
+        """Winning the key failed half-way, so end the transaction now."""
+
+    def transaction(self, store: Store) -> AbstractContextManager[tuple[Callable[[], None], Callable[..., bool]]]:
+        """A transaction for one step, which is rolled back unless it is committed.
+
+        It gives two functions. One flushes the step's writes. The other commits them, along with the
+        writes that it is given, each as the arguments of :meth:`Store.replace`.
+        """
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """The run is over."""

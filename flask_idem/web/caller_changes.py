@@ -1,0 +1,84 @@
+"""A response may change who its caller is, as by logging it in. Its retry may or may not bring the new cookies.
+
+Either way it must not run again, so the request's pointer stops making an exception for other verified callers. It
+should also get the replay, so the caller's new name gets a pointer, and the record a proof for that caller.
+"""
+
+from __future__ import annotations
+
+from dataclasses import field
+
+from flask import Response
+
+from ..core.claim import Claim
+from ..core.no_repr import NoRepr
+from ..core.pointers import Pointer
+from ..stores.base import Store
+from .callers.caller import Caller
+from .claimant import Claimant
+from .request.session import steady_entries
+from .request.vendors import is_changing_cookie
+from .response.cookies import changes_in, seal_cookies
+
+
+class CallerChange(NoRepr):
+    """Only a run whose response sets a cookie or changes the session has one."""
+
+    claimant: Claimant
+    claim: Claim
+    #: The response's cookies, sealed, which a prompt replay repeats.
+    cookies: bytes | None = None
+    #: The names under which a retry may come, by store and name, and its callers there.
+    _pointers: dict[tuple[Store, str], Pointer] = field(default_factory=dict)
+    _callers: list[tuple[str, Caller]] = field(default_factory=list)
+
+    def follow_response(self, response: Response) -> None:
+        route = self.claimant.route
+        incoming = self.claimant.incoming
+        caller, proof = self.claimant.callers[self.claim]
+        cookies = changes_in(response, incoming.environ)
+        # A permanent session gets a new signature with each response, so we go by its entries.
+        if incoming.session.in_cookie:
+            cookies.pop(route.app.session_interface.get_cookie_name(route.app), None)
+        if cookies or incoming.session.live.modified or caller.may_change_unseen:
+            self.follow_caller(cookies)
+            policy = route.plan.policy
+            if (
+                incoming.is_unforgeable(policy)
+                and "caller" in proof.naming.scope_by
+                and policy.on_duplicate == "replay"
+            ):
+                self.cookies = seal_cookies(response, self.claim, incoming.environ)
+
+    def follow_caller(self, cookies: dict[str, str]) -> None:
+        """Find where the caller's retry will come, once it has the session as it is now, and these cookies."""
+        session = self.claimant.incoming.session
+        if session.steady_now() != steady_entries(session.texts) or not all(map(is_changing_cookie, cookies)):
+            self._pointers.update({(each.store, each.name): each for each in self.claim.pointers if each.is_of_request})
+        for claim in self.claimant.callers:
+            if (later := self.claimant.later_caller(claim, cookies)) is None:
+                continue
+            name = later[0]
+            store = claim.keyspace.store
+            if name != claim.name:
+                self._pointers.setdefault((store, name), Pointer(store, name, is_foreign=claim is not self.claim))
+            if claim is self.claim:
+                self._callers.append(later)
+
+    def place_pointers(self, *, before_commit: bool = False) -> None:
+        for pointer in self._pointers.values():
+            if pointer.value or not before_commit:  # On SQLite a new pointer would wait for our own transaction.
+                self.claim.insist_on(pointer)
+
+    def add_proofs(self) -> None:
+        """Put into the record what each later caller must match. The app has read all that it will by now."""
+        record = self.claim.record
+        _, first = self.claimant.callers[self.claim]
+        for name, caller in self._callers:
+            if (proof := caller.later_proof(first, name)) is None:
+                continue
+            if name != self.claim.name:
+                proofs = record.later_proofs = dict(record.later_proofs or {})
+                proofs[name] = (*proofs.get(name, ()), proof)
+            elif proof not in record.proofs:
+                record.proofs += (proof,)

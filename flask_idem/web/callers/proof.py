@@ -1,0 +1,89 @@
+"""What a retry must match to get the first answer.
+
+A proof maps a label to a keyed hash, for each thing that could have shaped that answer. A retry matches if it gives the
+same hash for each label. Where the app has said who is calling, the labels are the headers that the view asked for by
+name. ``guessing/proof.py`` adds many more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import field
+from typing import Any
+
+from ...core.no_repr import NoRepr
+from ...runtime.plans import Naming, Plan
+from ...stores.summary import StoredProof
+from ..request.headers import is_login
+from ..request.vendors import CHANGING_HEADERS
+
+#: How the WSGI names of headers and of a client's certificate begin.
+HEADERS = ("HTTP_", "SSL_CLIENT_")
+
+
+class Proof(NoRepr):
+    plan: Plan
+    naming: Naming
+    #: The stored name that this proof is for.
+    name: str
+    environ: dict[str, Any]
+    #: The record holds this very dict, so each checkpoint saves what the app has read so far.
+    hashes: dict[str, bytes] = field(default_factory=dict)
+    #: A label that differed from the first request's, once a match has failed.
+    difference: str = ""
+
+    def note(self, name: object) -> None:
+        """The app has looked this up. The caller is known, so its credential may change between tries."""
+        if isinstance(name, str) and name.startswith("HTTP_") and name != "HTTP_*" and not is_login(name):
+            self.add([name])
+
+    def add(self, labels: Iterable[str]) -> None:
+        for label in labels:
+            if not (label in self.hashes or label in CHANGING_HEADERS or self._may_change(label)):
+                value = self._value_of(label)
+                self.hashes[label] = b"" if value is None else self.naming.keyspace.mac(self.name, label, value)
+
+    def _may_change(self, label: str) -> bool:
+        return label in self.plan.free_headers
+
+    def _value_of(self, label: str) -> object:
+        return self.environ.get(label) if label.startswith(HEADERS) else None
+
+    def matches(self, proofs: tuple[StoredProof, ...]) -> bool:
+        return self.hashes in proofs or any(map(self._fits, proofs))
+
+    def _fits(self, proof: StoredProof) -> bool:
+        if isinstance(proof, bytes):  # In format 1, the proof of a caller who was not guessed is empty.
+            return not proof
+        return self._accept(proof, Proof(self.plan, self.naming, self.name, self.environ).differences_from(proof))
+
+    def differences_from(self, proof: dict[str, bytes]) -> set[str]:
+        """The labels in which the two differ, once this one has been given the other's labels."""
+        self.add(proof)
+        return {label for label, value in self.hashes.items() if proof.get(label) != value}
+
+    def _accept(self, proof: dict[str, bytes], differing: set[str]) -> bool:
+        if differing:
+            self.difference = self.difference or min(differing)
+        else:  # If this request takes the run over, what the earlier attempt read goes on counting.
+            self.add(proof)
+        return not differing
+
+    def is_same_visitor(self, proofs: tuple[StoredProof, ...]) -> bool:
+        """For another request under the same key."""
+        return self.matches(proofs)
+
+    def explain(self) -> str:
+        what, fix = self._words_for(self.difference)
+        return (
+            f"This key was used by a request that differed in its {what}, so its response is not repeated. Retry as"
+            f" the first request was sent, or look the result up. For the app's owner: @idem.scope says who is"
+            f" calling{fix}."
+        )
+
+    def _words_for(self, label: str) -> tuple[str, str]:
+        """What differed, and a further fix."""
+        if not label.startswith(HEADERS):
+            return "caller", ""
+        header = label.removeprefix("HTTP_").replace("_", "-").title()
+        return f"{header} header", ", and ignore_headers lets a header change"

@@ -1,0 +1,1 @@
+"""Copying, streaming, replaying and refusing, with their cookies and CORS headers."""
