@@ -130,7 +130,7 @@ class CurrentClaim:
         run = run_to_protect("current_claim.derive_key()")
         return key_for(run, name) if run else str(uuid4())
 
-    def patched(self, name: str) -> bool:
+    def patched(self, name: str, *, adds: str | None = None) -> bool:
         """Whether this run takes the new way of a change to its steps::
 
             if current_claim.patched("fraud-check"):
@@ -139,12 +139,14 @@ class CurrentClaim:
         It is ``False`` only for a run that began a step beyond this place before the change was deployed. The first
         answer for a name holds throughout the run. Delete the ``if`` once the older runs are over.
 
+        :param adds: The name of the step that the change adds, where an earlier deploy has added it without a patch.
+            The runs that took that step here then get ``True`` too.
         :raises StepError: It was called inside a step, whose code may change freely.
         """
         if not isinstance(name, str):
             raise TypeError(f"patched() takes the name of a change, as text, not {name!r}.")
         run = current_run()
-        return run is None or is_patched(run, name)
+        return run is None or is_patched(run, name, adds)
 
 
 current_claim = CurrentClaim()

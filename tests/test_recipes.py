@@ -90,9 +90,10 @@ class TestTheCustomStore(StoreContract):
 
 def test_the_job_settles_a_payment_that_went_through(load):
     page = load("settling.md")
-    with freeze_time(timedelta(minutes=-11)):
-        assert post(page.app, "/payments").status_code == 500
-    assert post(page.app, "/payments").json["reason"] == "outcome_unknown"
+    with freeze_time(timedelta(minutes=-11)), crash(page.app, "inside", step="charge"):
+        post(page.app, "/payments")
+    page.idem.resume(now=True)
+    assert page.receipts == []
     page.app.test_cli_runner().invoke(args=["reconcile"])
     page.idem.resume()
     assert page.receipts == ["ch_1"]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+import click
+
 from ..functions.operations import Operations
 from ..functions.rehearsal import open_workflows, rehearse
 from ..web.runtime import Runtime
@@ -21,6 +23,9 @@ def dry_run(runtime: Runtime, workflow: str | None, as_json: bool) -> None:
                 count += 1
                 if misfit := rehearse(runtime, found):
                     ids_by_cause[found.record.path, misfit.detail, misfit.fix].append(found.name)
+
+    if workflow is not None and not count and workflow not in runtime.functions:
+        raise click.ClickException(printable(f"No workflow is named {workflow!r}, in the code or in the store."))
 
     misfits = []
     lines = []

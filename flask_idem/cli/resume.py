@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 
 import click
 
@@ -68,7 +68,9 @@ def resume_command(
     resumer = Resumer(runtime)
     with _stopping_on_a_signal(resumer), Crew(concurrency, partial(_print_attempt, as_json)) as crew:
         if watch:
-            return _keep_looking(lambda: crew.start(resumer.due_jobs(now=now)), resumer, interval)
+            # With --now on every look, a short outage would use up all of a workflow's attempts.
+            looks = (resumer.due_jobs(now=now and number == 0) for number in count())
+            return _keep_looking(lambda: crew.start(next(looks)), resumer, interval)
         jobs: Iterable[Job] = resumer.stuck_jobs(workflow) if stuck else resumer.due_jobs(now=now)
         crew.start(jobs if id is None else resumer.named_jobs(id))
     waiting = resumer.stuck_keys() if id is None else filter(None, [Operations(runtime).key(id)])
@@ -77,6 +79,8 @@ def resume_command(
 
 def _print_attempt(as_json: bool, key: KeyRecord) -> None:
     outcome = "finished" if key.state == "done" else f"failed ({key.failure or key.state})"
+    if key.state != "done" and not key.is_stuck:
+        outcome += ", and resumers will try again"
     click.echo(
         json.dumps(as_row(key)) if as_json else printable(f"{key.path} {key.id}: attempt {key.attempt} {outcome}")
     )

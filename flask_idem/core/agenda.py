@@ -23,7 +23,10 @@ class Agenda:
         self._store = store
         self._name = name
         self._offset = offset
-        self._is_kept = can_list(store)
+
+    @property
+    def _is_kept(self) -> bool:
+        return can_list(self._store)
 
     def add(self, name: str, delay: float = AT_ONCE) -> bytes | None:
         """In the place of any earlier appointment for this record. Returns the token of the new one."""

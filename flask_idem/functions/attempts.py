@@ -72,7 +72,7 @@ class Attempt(Call, kw_only=True):
         pending = _pending(claim)
         pending.__cause__ = error.__cause__ if isinstance(error, (Postponed, WorkflowHalt)) else error
         if not isinstance(error, WorkflowHalt):  # The inner workflow has logged its own.
-            self.log_cause(pending.__cause__)
+            self.log_cause(pending.__cause__ or error)
         return pending
 
     def log_cause(self, cause: BaseException | None) -> None:

@@ -297,7 +297,10 @@ def test_hosts_whose_clocks_differ_by_a_minute_agree_on_a_lease(new_store_url, o
 def test_expired_records_go_in_the_background_in_batches(new_store_url, open_store, monkeypatch, kind):
     monkeypatch.setattr("flask_idem.core.sweeper.BATCH", 10)
     store = open_store(new_store_url(kind))
-    running(store).answer()
+    request = Request(store)
+    request.keyspace.sweeper = Mock()  # Its own sweep would race the one below.
+    request.acquire()
+    request.answer()
     for number in range(25):
         store.insert(f"idem:{number}", TOKEN, 0.01)
     wait_until(lambda: store.read("idem:24") is None, "the records to expire")

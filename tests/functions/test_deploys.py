@@ -301,3 +301,43 @@ def test_a_script_and_its_import_have_the_same_steps_and_exceptions(tmp_path, be
     else:
         python("-c", "import shop; shop.sell(1)", DIE="1")
         assert wait_until(lambda: python("shop.py").strip()) == "done"
+
+
+@pytest.mark.parametrize("change", [{"reason": "returned"}, {"name": "pay_back"}])
+def test_a_changed_once_call_ahead_of_a_saved_step_does_not_run_again(change):
+    refunds = []
+
+    def with_a_refund(before, name="refund", reason="cancelled"):
+        market = deploy(before, lambda steps, order: (refund(order, reason), steps["ship"](order)))
+        refund = market.idem.once(name)(lambda order, reason: refunds.append(order))
+        return market
+
+    old = with_a_refund(None)
+    old.down.add("ship")
+    with pytest.raises(WorkflowPending):
+        old.sell(7)
+    new = with_a_refund(old, **change)
+    assert "came to the step 'ship' without this call" in new.cli("resume", "--dry-run").output
+    assert new.resume() == ["unknown"]
+    assert with_a_refund(old).resume() == ["done"]
+    assert refunds == [7]
+
+
+def test_the_dry_run_refuses_a_misspelt_name(old):
+    result = old.cli("resume", "--dry-run", "--workflow", "sael")
+    assert (result.exit_code, "No workflow is named 'sael'" in result.output) == (1, True)
+
+
+def test_one_patch_fits_the_runs_from_before_and_during_an_unpatched_deploy(old):
+    def mended(steps, order):
+        steps["charge"](order)
+        if current_claim.patched("fraud", adds="check"):
+            steps["check"](order)
+        steps["ship"](order)
+
+    bad = deploy(old, with_a_check)
+    bad.down.add("ship")
+    with pytest.raises(WorkflowPending):
+        bad.sell(8)
+    assert deploy(old, mended).resume() == ["done", "done"]
+    assert sorted(old.effects) == ["charge", "charge", "check", "ship", "ship"]

@@ -286,7 +286,10 @@ def test_a_claim_follows_its_slot_to_another_node(redis_cluster, kind, answer):
 @pytest.mark.parametrize("kind", [redis.RedisCluster, valkey.ValkeyCluster])
 def test_a_new_key_is_claimed_on_the_node_that_has_just_got_its_slot(redis_cluster, kind):
     client = kind("127.0.0.1", redis_cluster[0].port)
-    store, name = RedisStore(client), f"moved:{kind.__name__}"
+    store = RedisStore(client)
+    # Only an empty slot can be moved like this, and other tests leave their keys in this cluster.
+    names = (f"moved:{kind.__name__}:{number}" for number in range(1000))
+    name = next(name for name in names if not client.cluster_countkeysinslot(client.keyslot(name)))
     assert store.insert(f"{{{name}}}", CLAIM, 60) is None
     assert store.delete(f"{{{name}}}", CLAIM)
     target = next(node for node in redis_cluster if node.port != client.get_node_from_key(name).port)

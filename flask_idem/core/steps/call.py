@@ -173,7 +173,7 @@ def key_for(run: Run, name: str | None) -> str:
         raise
 
 
-def is_patched(run: Run, name: str) -> bool:
+def is_patched(run: Run, name: str, adds: str | None) -> bool:
     if step := step_around(run):
         error = StepError(
             f"patched({name!r}) was called inside the step {step.spec.name!r}, where its answer could not be saved in"
@@ -181,7 +181,7 @@ def is_patched(run: Run, name: str) -> bool:
         )
         run.bar_steps(error)
         raise error
-    return run.steps.is_patched(name)
+    return run.steps.is_patched(name, adds)
 
 
 def refuse_stray(spec: Spec) -> None:

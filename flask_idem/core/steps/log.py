@@ -158,9 +158,10 @@ class StepLog:
 
     # Questions
 
-    def is_patched(self, name: str) -> bool:
-        """False where an earlier attempt has gone past this place without asking, and began a step."""
-        return self._patches.setdefault(name, not self._ahead)
+    def is_patched(self, name: str, adds: str | None) -> bool:
+        """False where an earlier attempt went on from here without asking, and began a step other than ``adds``."""
+        saved = self.next_saved_step
+        return self._patches.setdefault(name, not self._ahead or (saved is not None and saved.name == adds))
 
     def has_spent(self, name: bytes, step: Step) -> bool:
         """Whether an earlier call has used this name for a key. A failed call's own next try may use it again."""
@@ -171,6 +172,12 @@ class StepLog:
     def has_left_a_saved_failure(self) -> bool:
         """A failure is saved as a step begins. So its handler must come to a step that is still ahead."""
         return self.last_failure is not None and self.last_failure.is_saved and bool(self._ahead)
+
+    @property
+    def next_saved_step(self) -> Step | None:
+        """The first step with a place that an earlier attempt began, and that this one has not come to."""
+        step = self._ahead.get(self.position)
+        return step if step and step.state != "undone" else None
 
     @property
     def has_format_3_steps_ahead(self) -> bool:

@@ -147,6 +147,10 @@ def _take(run: Run, spec: Spec, call: partial[Any], action: Action) -> Flow:
     if known is None and has_left_a_saved_failure:
         detail = f"After a saved failure, the code goes on to {spec.name!r}, where an earlier attempt took another way."
         run.stop(Misfit(detail, PATCH_IT))
+    # Version 0.3.0 saved no keyed calls, so ahead of its steps an unknown one is no sign of a change.
+    if known is None and (later := log.next_saved_step) and not log.has_format_3_steps_ahead:
+        detail = f"An earlier attempt came to the step {later.name!r} without this call of {spec.name!r}."
+        run.stop(Misfit(detail, PATCH_IT))
     started = Step(index, spec.name, "started", function=function, arguments=arguments, began=_began(run, spec, known))
     step = StepCall(run, spec, call, started, run.is_kept, run.claim.work.commits)
     if known and known.state != "undone":
