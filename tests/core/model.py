@@ -108,6 +108,8 @@ class Try:
     taken = confirmed = None
     #: How its latest step has failed, until it begins another.
     failure = None
+    #: Its latest step gave it a saved failure. An earlier try went on from that, so this one must too.
+    owes_a_step = False
     position = tried = 0
     begun = raised = frozenset()
 
@@ -217,7 +219,7 @@ class Try:
             self.steps[self.position - 1] = self.failure
             self.begun |= {self.position - 1}
             self.stepped |= not self.failure.did_nothing
-        self.failure = None
+        self.failure, self.owes_a_step = None, False
         self.cut_off, before = kind == "once", self.begun
         self.begun, self.tried = before | {self.position}, self.position + 1
         if not self.checkpoint():
@@ -261,7 +263,8 @@ class Try:
 
     def pass_step(self):
         outcome = self.steps[self.position]
-        self.stepped |= not (isinstance(outcome, Failed) and outcome.did_nothing)
+        self.owes_a_step = isinstance(outcome, Failed)
+        self.stepped |= not (self.owes_a_step and outcome.did_nothing)
         self.position += 1
 
     def fate(self, ending):
@@ -275,7 +278,8 @@ class Try:
         if self.released and not worked:
             return "given back"
         if ending == "DONE" or (ending == "DECLINED" and worked):
-            if self.recovering or max(self.begun, default=-1) < max(self.position, self.tried):
+            has_caught_up = max(self.begun, default=-1) < max(self.position, self.tried) and not self.owes_a_step
+            if self.recovering or has_caught_up:
                 return "stored"
             # It never came to a step that an earlier try took, so the request is not finished.
             return "as if killed" if self.policy == "resumable" and not must_not_repeat else "unknown"

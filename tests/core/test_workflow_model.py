@@ -1,7 +1,6 @@
 """A workflow, its callers and its resumers against a model, with kills, stalled workers and a bad network."""
 
 import logging
-import math
 import os
 import random
 import time
@@ -275,8 +274,7 @@ class World:
             state = "waiting" if key.failure_was_seen else "open"
         assert state in self.model.states
         if state == "open" and self.model.is_owed_a_resumer:
-            due = Keyspace(self.network).due
-            assert key.id in [appointment.name for appointment in self.network.appointments(due, math.inf)]
+            assert key.id in [appointment.name for appointment in Keyspace(self.network).due.within()]
 
 
 def drive(monkeypatch):
