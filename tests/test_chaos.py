@@ -5,8 +5,9 @@ from collections import Counter
 import pytest
 
 from tests import soak
-from tests.chaos.checker import Findings, check, check_sales
+from tests.chaos.checker import Findings, check, check_sales, mispatched
 from tests.chaos.evidence import Answer, Effect, Moment, Order, Trouble, payments_due, sale_of
+from tests.chaos.releases import BAD, FIRST, PATCHED, WITH_A_ROLLBACK
 from tests.chaos.run import SERVERS, Plan, Result, run
 from tests.support.fixtures import needing_programs
 
@@ -74,6 +75,49 @@ def test_a_careless_sale_is_found_out(tmp_path):
     result = run(Plan("workflows", "sqlite", requests=100, kills=0, outages=0, careless=True), tmp_path)
     expected = {"doubles", "unfinished", "paid_and_refunded", "charged_for_nothing", "charged_after_failure"}
     assert result.findings.violations.keys() >= expected
+
+
+def run_with_deploys(folder, deploys, kills=0, **options):
+    with needing_programs():
+        return run(Plan("workflows", "redis", 150, kills, outages=0, deploys=deploys, **options), folder)
+
+
+def test_every_sale_finishes_through_a_patch_a_bad_deploy_and_its_rollback(tmp_path):
+    result = run_with_deploys(tmp_path, WITH_A_ROLLBACK, kills=4)
+    assert result.problems == []
+    assert result.kept_old_way and result.misfits and result.killed_resumers
+
+
+@pytest.mark.parametrize(
+    ("deploys", "drains"),
+    [
+        pytest.param((PATCHED, BAD), True, id="no rollback"),
+        pytest.param(WITH_A_ROLLBACK, False, id="no code for the sales that took the bad step"),
+    ],
+)
+def test_sales_that_a_deploy_strands_are_found_out(deploys, drains, tmp_path):
+    result = run_with_deploys(tmp_path, deploys, drains=drains)
+    assert result.deploys == len(deploys) and result.misfits
+    # They are left open, and nothing worse.
+    assert result.findings.violations.keys() - {"unanswered"} == {"unfinished", "charged_for_nothing"}
+
+
+@pytest.mark.parametrize(
+    ("attempts", "charged_by", "is_checked", "is_right"),
+    [
+        ([FIRST, PATCHED], FIRST, False, True),
+        ([FIRST, PATCHED], FIRST, True, False),
+        ([PATCHED], PATCHED, True, True),
+        ([PATCHED], PATCHED, False, False),
+        # The old code may have been killed before the charge's checkpoint, or just after it.
+        ([FIRST, PATCHED], PATCHED, True, True),
+        ([FIRST, PATCHED], PATCHED, False, True),
+    ],
+)
+def test_checker_judges_who_takes_the_patched_step(attempts, charged_by, is_checked, is_right):
+    effects = [Effect(ADA, "a", "fraud check")] * is_checked
+    found = mispatched(effects, [(ADA, release) for release in attempts], [(ADA, charged_by)])
+    assert found == ([] if is_right else [ADA])
 
 
 def order_with(trouble, *, client_retries=False):
@@ -245,6 +289,12 @@ def test_a_run_fails_on_a_violation_or_when_it_proved_nothing(mode, findings, re
     plan = Plan(mode, "redis", requests=10, kills=2, outages=0)
     (found,) = Result(plan, findings, Counter({"201": requests}), Counter(killed=kills), 0, 0, 0, 0).problems
     assert problem in found
+
+
+def test_a_run_fails_when_its_deploys_proved_nothing():
+    plan = Plan("workflows", "redis", requests=0, kills=0, outages=0, deploys=WITH_A_ROLLBACK)
+    result = Result(plan, Findings(), Counter(), Counter(), 0, 0, 0, 0, deploys=2)
+    assert result.problems == ["the run ended early", "the deploys met no open sale"]
 
 
 @pytest.mark.parametrize("leak", ["memory", "threads", "descriptors", "file", "wal", "leases"])

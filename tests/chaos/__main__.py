@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+from .releases import WITH_A_ROLLBACK
 from .run import SERVERS, Plan, Result, run
 
 STORES = ("sqlite", *SERVERS)
@@ -21,6 +22,10 @@ RUNS = {
     **{f"{store}-steps": Plan("steps", store, 3000, kills=200, outages=9) for store in STORES},
     **{f"{store}-transaction": Plan("transaction", store, 3000, kills=40, outages=9) for store in STORES[-2:]},
     **{f"{store}-workflows": Plan("workflows", store, 3000, kills=40, outages=6) for store in LISTING_STORES},
+    **{
+        f"{store}-deploys": Plan("workflows", store, 3000, kills=20, outages=3, deploys=WITH_A_ROLLBACK)
+        for store in LISTING_STORES
+    },
     "off": Plan("off", "redis", 3000, kills=40, outages=12),
 }
 
@@ -86,6 +91,11 @@ def _row(name: str, result: Result) -> dict[str, object]:
         "both": len(findings.paid_and_refunded),
         "neither": len(findings.charged_for_nothing),
         "charged after a failure": len(findings.charged_after_failure),
+        "deploys": result.deploys,
+        "kept the old way": result.kept_old_way,
+        "misfits": result.misfits,
+        "misfits after the rollback": result.misfits_after_rollback,
+        "mispatched": len(findings.mispatched),
         "unfinished": len(findings.unfinished),
         "prompt retries": findings.prompt,
         "not replayed": len(findings.not_replayed),

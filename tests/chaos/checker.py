@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from .evidence import Answer, Effect, Moment, Order, Payment, Trouble, payments_due, sale_of
+from .releases import FIRST
 
 _PASSING = {
     (0, ""),
@@ -52,11 +53,13 @@ class Findings:
     paid_and_refunded: list[Order] = field(default_factory=list)
     charged_for_nothing: list[Order] = field(default_factory=list)
     charged_after_failure: list[Order] = field(default_factory=list)
+    #: Took the patched step though it had gone past that place, or left it out though it was new.
+    mispatched: list[Order] = field(default_factory=list)
 
     @property
     def violations(self) -> dict[str, list]:
         names = ("doubles", "mispaid", "wrong", "unknown_otherwise", "unanswered", "unfinished", "won_twice")
-        names += ("paid_and_refunded", "charged_for_nothing", "charged_after_failure")
+        names += ("paid_and_refunded", "charged_for_nothing", "charged_after_failure", "mispatched")
         return {name: getattr(self, name) for name in names if getattr(self, name)}
 
 
@@ -141,6 +144,17 @@ def check_sales(answers: list[Answer], effects: list[Effect], attempts: list[tup
         if not (was_declined or steps >= {"create", "charge", "record"}):
             findings.unfinished.append(order)
     return findings
+
+
+def mispatched(
+    effects: list[Effect], attempts: list[tuple[Order, str]], charges: list[tuple[Order, str]]
+) -> list[Order]:
+    """``attempts`` and ``charges`` name the release that made each. The fraud check comes before the charge."""
+    checked = {effect.order for effect in effects if effect.step == "fraud check"}
+    met_old_code = {order for order, release in attempts if release == FIRST}
+    went_past = {order for order, release in charges if release == FIRST}
+    new = {order for order, _ in charges} - met_old_code
+    return sorted((went_past & checked) | (new - checked))
 
 
 def _mispaid(answers: list[Answer], payments: Iterable[Payment]) -> list[Order]:

@@ -62,6 +62,11 @@ def sale_of(order: Order) -> Sale:
     return Sale(dice.choice([*Trouble, *[Trouble.NONE] * 4]), dice.random() < 0.5)
 
 
+def waits_for_a_deploy(order: Order) -> bool:
+    """In a run with deploys, this sale stays open until the next one. A client that retried would give up first."""
+    return not sale_of(order).client_retries and random.Random(f"deploy {order}").random() < 0.2
+
+
 class Answer(NamedTuple):
     order: Order
     time: float

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 
 from tests.support.processes import wait_until
@@ -99,6 +99,14 @@ class Faults:
             self.stop.wait(seconds / 2)
 
     def _kill(self) -> None:
+        while True:
+            with suppress(ProcessLookupError):  # A deploy has ended it meanwhile.
+                os.kill(pid := self._choose_victim(), signal.SIGKILL)
+                break
+        self.kills.append(Moment(pid, time.time()))
+        self.counts["killed"] += 1
+
+    def _choose_victim(self) -> int:
         victims = wait_until(self._victims, "a worker to serve")
         # Most kills wait a little for a view to be running. The rest fall anywhere.
         for _ in range(100 if self._dice.random() < 0.75 else 0):
@@ -106,7 +114,4 @@ class Faults:
                 victims = busy
                 break
             time.sleep(0.002)
-        pid = victims[int(self._dice.random() * len(victims))]
-        os.kill(pid, signal.SIGKILL)
-        self.kills.append(Moment(pid, time.time()))
-        self.counts["killed"] += 1
+        return victims[int(self._dice.random() * len(victims))]

@@ -1,7 +1,8 @@
-"""The two resumers that race to finish the sales."""
+"""The resumers that race to finish the sales."""
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import subprocess
@@ -9,38 +10,37 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 from flask import Flask
 
 from tests.support.gunicorn import ROOT
-from tests.support.processes import wait_until
 
 
-def wait_for_resumers(app: Flask) -> list[str]:
-    """The ids of the sales that are left when the resumers have nothing to try, or after two minutes.
+def wait_for_resumers(app: Flask, patience: float) -> list[str]:
+    """The ids of the sales that are still open once none has finished for ``patience`` seconds.
 
-    A sale whose caller has seen it fail is rightly left, and is not among them.
+    That a sale is stuck is no reason to stop, since a resumer with other code may fit it. A sale whose caller has seen
+    it fail is rightly left, and is not among them.
     """
 
     def open_sales():
-        return [key for key in app.extensions["chaos"].keys() if key.path == "sale" and key.state != "done"]  # noqa: SIM118
-
-    def is_over():
-        time.sleep(0.3)  # Each look reads the whole store.
-        return all(key.is_stuck for key in open_sales())
+        sales = (key for key in app.extensions["chaos"].keys() if key.path == "sale")  # noqa: SIM118
+        return [key.id for key in sales if key.state != "done" and not key.failure_was_seen]
 
     with app.app_context():
-        with suppress(TimeoutError):
-            wait_until(is_over, seconds=120)
-        return [key.id for key in open_sales() if not key.failure_was_seen]
+        fewest, deadline = math.inf, math.inf
+        while (left := open_sales()) and time.monotonic() < deadline:
+            if len(left) < fewest:
+                fewest, deadline = len(left), time.monotonic() + patience
+            time.sleep(0.3)  # Each look reads the whole store.
+        return left
 
 
 class Resumers:
-    """Two of ``flask idem resume --watch``. One that ends is started again, as a service manager would do."""
+    """Some of ``flask idem resume --watch``. One that ends is started again, as a service manager would do."""
 
-    def __init__(self, app: str, env: dict[str, str], log: Path) -> None:
+    def __init__(self, app: str, env: dict[str, str], log: Path, count: int = 2) -> None:
         #: Every one that was started. The log has their output.
         self.processes: list[subprocess.Popen[bytes]] = []
         self._command = [sys.executable, "-m", "flask", "--app", app, "idem", "resume", "--watch"]
@@ -48,10 +48,11 @@ class Resumers:
         self._env = {**os.environ, **env}
         self._log = log
         self._stop = threading.Event()
-        self._pool = ThreadPoolExecutor(2)
+        self._count = count
+        self._pool = ThreadPoolExecutor(count)
 
     def __enter__(self) -> Resumers:
-        self._keepers = [self._pool.submit(self._keep_one_running) for _ in range(2)]
+        self._keepers = [self._pool.submit(self._keep_one_running) for _ in range(self._count)]
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -63,6 +64,10 @@ class Resumers:
     @property
     def pids(self) -> list[int]:
         return [process.pid for process in self.processes if process.returncode is None]
+
+    def restart(self) -> None:
+        for process in list(self.processes):
+            process.terminate()
 
     def _keep_one_running(self) -> None:
         while not self._stop.is_set():

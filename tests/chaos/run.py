@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import os
+import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -19,10 +22,12 @@ from tests.support.servers import MariaDBServer, MemcachedServer, PostgresServer
 
 from . import sales
 from .app import has_database
-from .checker import Findings, check, check_sales
+from .checker import Findings, check, check_sales, mispatched
 from .clients import Clients
+from .deploys import Deploys
 from .evidence import Effect, Journal, Moment, Order, Payment
 from .faults import Faults, file_outages, server_outages
+from .releases import BAD, FIRST
 from .resumers import Resumers, wait_for_resumers
 
 SERVERS = {
@@ -32,9 +37,8 @@ SERVERS = {
     "mariadb": MariaDBServer,
 }
 WORKERS = {
-    "sync": ("--preload",),
-    "gthread": ("--preload", "--threads", "4"),
-    # Not preloaded: gevent must patch before the database drivers are imported.
+    "sync": (),
+    "gthread": ("--threads", "4"),
     "gevent": ("--worker-connections", "8"),
 }
 MAX_SECONDS = 1800
@@ -54,6 +58,19 @@ class Plan:
     #: With steps, all of an order's payments go under one key: a mistake that the checker must find.
     #: A careless sale makes four others.
     careless: bool = False
+    #: The releases that follow the first, while sales are open.
+    deploys: tuple[str, ...] = ()
+    #: After a rollback, one resumer keeps the bad code. No other code fits the sales that took its step.
+    drains: bool = True
+
+    @property
+    def strands_sales(self) -> bool:
+        """It is a control, in which some sales are left with no code that fits them."""
+        return BAD in self.deploys and (self.deploys[-1] == BAD or not self.drains)
+
+    @property
+    def is_control(self) -> bool:
+        return self.careless or self.strands_sales
 
 
 @dataclass
@@ -72,12 +89,21 @@ class Result:
     #: The workflows at which a resumer made an attempt, and the resumers that were killed.
     resumed: int = 0
     killed_resumers: int = 0
+    deploys: int = 0
+    #: The sales that were charged without the patched step and carried on by code that has it, those that the bad code
+    #: did not fit, and those that took its step and then met the code of the rollback.
+    kept_old_way: int = 0
+    misfits: int = 0
+    misfits_after_rollback: int = 0
 
     @property
     def problems(self) -> list[str]:
         plan, problems = self.plan, []
-        if self.answers.total() < plan.requests or self.faults.total() < plan.kills + plan.outages:
+        has_all_faults = self.faults.total() >= plan.kills + plan.outages and self.deploys == len(plan.deploys)
+        if self.answers.total() < plan.requests or not has_all_faults:
             problems.append("the run ended early")
+        if plan.deploys and not (self.kept_old_way and self.misfits):
+            problems.append("the deploys met no open sale")
         if plan.mode == "off":
             return problems if self.findings.doubles else [*problems, "no doubles, though protection was off"]
         violations = self.findings.violations
@@ -104,10 +130,13 @@ def run(plan: Plan, folder: Path) -> Result:
                 connection.exec_driver_sql(_ORDERS)
 
         module = "sales" if has_workflows else "app"
-        app = f"tests.chaos.{module}:create_app({plan.mode!r}, {url!r}, {str(folder)!r}, {plan.careless})"
+        arguments = f"{plan.mode!r}, {url!r}, {str(folder)!r}, {plan.careless}"
+        app = f"tests.chaos.{module}:create_app({arguments})"
         env = {"SSL_CERT_FILE": os.devnull}  # PyMySQL loads every trusted certificate for each connection.
-        fleet = {kind: Gunicorn(app, "-k", kind, "-w2", "-t300", *more, env=env) for kind, more in WORKERS.items()}
+        fleet = {kind: Gunicorn(app, *_options_of(kind, plan), env=env) for kind in WORKERS}
         resumers = Resumers(app, env, folder / "resumers.log")
+        drainer = Resumers(f"tests.chaos.sales:create_app({arguments}, {BAD!r})", env, folder / "drainer.log", count=1)
+        deploys = Deploys(plan.deploys, folder, journal)
 
         def victims() -> list[int]:
             dead = {kill.pid for kill in faults.kills[-10:]}
@@ -126,14 +155,16 @@ def run(plan: Plan, folder: Path) -> Result:
             ports = [serving.enter_context(gunicorn).port for gunicorn in fleet.values()]
             clients = Clients(ports, plan.seed, of_sales=has_workflows)
             faults = Faults(outages, victims, journal, plan.seed)
-            seconds = _storm(plan, clients, faults)
+            drain = partial(serving.enter_context, drainer) if plan.drains else lambda: None
+            seconds = _storm(plan, clients, faults, partial(deploys.run, fleet.values(), resumers, drain))
             if has_workflows:
                 for gunicorn in fleet.values():  # A client that hung up may have left a request on its way.
                     gunicorn.process.terminate()
                 for gunicorn in fleet.values():
                     gunicorn.process.wait(60)
                 direct_url = url if plan.store == "sqlite" else server.url
-                not_done = wait_for_resumers(sales.create_app(plan.mode, direct_url, folder, plan.careless))
+                onlooker = sales.create_app(plan.mode, direct_url, folder, plan.careless)
+                not_done = wait_for_resumers(onlooker, patience=5 if plan.is_control else 60)
 
         entries = journal.read()
         rows = []
@@ -151,18 +182,44 @@ def run(plan: Plan, folder: Path) -> Result:
     effects = [Effect(Order(caller, key), receipt, step) for caller, key, step, receipt in made]
     failures = {Order(*order) for order in entries["failure"]}
     if has_workflows:
-        attempts = [(Order(caller, key), number) for caller, key, number, _ in entries["attempt"]]
+        attempts = [(Order(caller, key), number) for caller, key, number, *_ in entries["attempt"]]
         findings = check_sales(clients.answers, effects, attempts)
         findings.unfinished += not_done
+        findings.mispatched = mispatched(effects, _releases(entries["attempt"]), _releases(entries["charging"]))
     else:
         findings = check(clients.answers, effects, _exposures(plan.mode, entries), faults.kills, failures, payments)
     answers = Counter(answer.reason or str(answer.status) for answer in clients.answers)
     undone, killed_runs = len(entries["commit"]) - len(rows), len(entries["begin"]) - len(entries["end"])
     result = Result(plan, findings, answers, faults.counts, len(effects), undone, killed_runs, seconds)
-    resumer_pids = {process.pid for process in resumers.processes}
-    result.resumed = len({(caller, key) for caller, key, _, pid in entries["attempt"] if pid in resumer_pids})
+    resumer_pids = {process.pid for process in [*resumers.processes, *drainer.processes]}
+    result.resumed = len({(caller, key) for caller, key, _, pid, _ in entries["attempt"] if pid in resumer_pids})
     result.killed_resumers = sum(kill.pid in resumer_pids for kill in faults.kills)
+    result.deploys = deploys.count
+    _count_crossings(result, entries)
     return result
+
+
+def _options_of(kind: str, plan: Plan) -> list[str]:
+    # gevent must patch before the database drivers are imported, and SIGHUP does not load a preloaded app again.
+    preload = [] if kind == "gevent" or plan.deploys else ["--preload"]
+    return ["-k", kind, "-w2", "-t300", *WORKERS[kind], *preload]
+
+
+def _releases(entries: list[list]) -> list[tuple[Order, str]]:
+    return [(Order(caller, key), release) for caller, key, *_, release in entries]
+
+
+def _count_crossings(result: Result, entries: dict[str, list[list]]) -> None:
+    went_past = {order for order, release in _releases(entries["charging"]) if release == FIRST}
+    result.kept_old_way = len(
+        went_past & {order for order, release in _releases(entries["attempt"]) if release != FIRST}
+    )
+    if BAD in result.plan.deploys:
+        bad = result.plan.deploys.index(BAD) + 1
+        result.misfits = len({(caller, key) for caller, key, number in entries["misfit"] if number == bad})
+        reserved = {(caller, key) for caller, key, step, _ in entries["provider"] if step == "reserve"}
+        later = {(caller, key) for caller, key, number in entries["misfit"] if number > bad}
+        result.misfits_after_rollback = len(reserved & later)
 
 
 def _honoured(calls: list[list]) -> dict[str, Payment]:
@@ -182,20 +239,27 @@ def _exposures(mode: str, entries: dict[str, list[list]]) -> dict[str | Order, M
     return {order: moment for order, moment in latest.items() if order not in safe}
 
 
-def _storm(plan: Plan, clients: Clients, faults: Faults) -> float:
+def _storm(
+    plan: Plan, clients: Clients, faults: Faults, deploy: Callable[[Callable[[], float], threading.Event], None]
+) -> float:
     def progress() -> float:
         return len(clients.answers) / plan.requests
 
     start = time.monotonic()
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(2) as pool:
         injecting = pool.submit(faults.run, plan.kills, plan.outages, progress)
+        deploying = pool.submit(deploy, progress, faults.stop)
 
         def is_enough() -> bool:
-            return (injecting.done() and progress() >= 1) or time.monotonic() > start + MAX_SECONDS
+            is_over = injecting.done() and deploying.done() and progress() >= 1
+            if is_over and plan.strands_sales:  # Their clients would retry for another minute.
+                clients.gave_up = True
+            return is_over or time.monotonic() > start + MAX_SECONDS
 
         try:
             asyncio.run(clients.run(is_enough))
         finally:
             faults.stop.set()
         injecting.result()
+        deploying.result()
     return time.monotonic() - start

@@ -1,7 +1,7 @@
 """An app whose view calls a workflow that sells: it charges the buyer, and then pays the seller or refunds.
 
 What goes wrong in a sale follows from its order alone, and the providers keep all they know in the run's folder. So any
-process can carry on with any sale, even one whose ``declare_sale`` has other code.
+process can carry on with any sale, even one of another release.
 """
 
 from __future__ import annotations
@@ -14,9 +14,11 @@ from pathlib import Path
 from flask import Flask, g, request
 
 from flask_idem import Idempotency, WorkflowPending, current_claim, idempotent, step
+from flask_idem.core.halts import Misfit
 
 from .app import PlannedFailure, has_database, order_of_request, use_database
-from .evidence import Journal, Order, Trouble, sale_of
+from .evidence import Journal, Order, Trouble, sale_of, waits_for_a_deploy
+from .releases import BAD, FIRST, Deploy
 
 LEASE = 3
 PAYOUT_PATIENCE = timedelta(seconds=2)
@@ -29,9 +31,12 @@ class PayoutRefused(Exception):
 class Providers:
     """The other services. All but the mail server honour their keys, so only a call with a new key is a new effect."""
 
-    def __init__(self, folder: Path, journal: Journal, *, careless: bool) -> None:
+    def __init__(self, folder: Path, journal: Journal, deploy: Deploy, *, careless: bool) -> None:
         self._refunds = folder / "refunds"
         self._refunds.mkdir(exist_ok=True)
+        self._bookings = folder / "bookings"
+        self._bookings.mkdir(exist_ok=True)
+        self._deploy = deploy
         self._journal = journal
         self._careless = careless
 
@@ -57,6 +62,18 @@ class Providers:
             raise PlannedFailure
         return receipt
 
+    def book_carrier(self) -> None:
+        """It keeps some sales open until a process of a later deploy asks, however fast or slow the machine is."""
+        if self._deploy.is_last or not waits_for_a_deploy(g.order):
+            return
+        *earlier, this = (self._bookings / "-".join([*g.order, str(n)]) for n in range(self._deploy.number + 1))
+        if any(booking.exists() for booking in earlier):
+            return
+        if not this.exists():
+            this.touch()
+            self._journal.write("held", *g.order, self._deploy.number)
+        raise PlannedFailure
+
     def mail(self) -> None:
         self._journal.write("effect", *g.order, "mail", os.urandom(8).hex())
         time.sleep(0.005)
@@ -73,7 +90,7 @@ def _fail_for(trouble: Trouble, attempts: int) -> None:
         raise PlannedFailure
 
 
-def declare_sale(idem, providers, insert_row, journal, *, careless):
+def declare_sale(idem, providers, insert_row, journal, deploy, *, careless):
     @step(transaction=bool(insert_row), repeatable=not insert_row)
     def save(name: str) -> str:
         receipt = (insert_row or providers.ask)(name)
@@ -81,10 +98,23 @@ def declare_sale(idem, providers, insert_row, journal, *, careless):
         return receipt
 
     @step(repeatable=True)
+    def check_for_fraud() -> str:
+        return providers.ask("fraud check")
+
+    @step(repeatable=True)
+    def reserve() -> str:
+        return providers.ask("reserve")
+
+    @step(repeatable=True)
     def charge() -> str:
+        journal.write("charging", *g.order, deploy.release)
         receipt = providers.ask("charge")
         _fail_for(Trouble.CHARGE, attempts=2)
         return receipt
+
+    @step(repeatable=True, retry_for=timedelta(hours=1))
+    def book_carrier() -> None:
+        providers.book_carrier()
 
     @step(repeatable=True, retry_for=PAYOUT_PATIENCE)
     def pay_out() -> str:
@@ -114,21 +144,30 @@ def declare_sale(idem, providers, insert_row, journal, *, careless):
         g.order = Order(buyer, key)
         g.trouble = sale_of(g.order).trouble
         journal.write("begin")
-        journal.write("attempt", *g.order, current_claim.attempt, os.getpid())
+        journal.write("attempt", *g.order, current_claim.attempt, os.getpid(), deploy.release)
         try:
             receipts = [save("create")]
             _fail_for(Trouble.DECLINED, attempts=1)  # Only once, so a resumer that wrongly carries on does charge.
-            receipts += [charge(), settle()]
+            if deploy.release != FIRST and current_claim.patched("fraud-check"):
+                receipts.append(check_for_fraud())
+            if deploy.release == BAD:
+                receipts.append(reserve())
+            receipts.append(charge())
+            book_carrier()
+            receipts.append(settle())
             send_mail()
             return "+".join([*receipts, save("record")])
+        except Misfit:
+            journal.write("misfit", *g.order, deploy.number)
+            raise
         finally:
             journal.write("end")
 
     return sell
 
 
-def create_app(mode, url, folder, careless=False):
-    """A careless app makes four mistakes.
+def create_app(mode, url, folder, careless=False, release=None):
+    """It has the code of ``release``, or else of the latest deploy. A careless app makes four mistakes.
 
     It uses a new key for each call, settles inside one step, gives up too soon, and takes "pending" for a failure.
     """
@@ -141,8 +180,10 @@ def create_app(mode, url, folder, careless=False):
         insert_row = use_database(app, url, journal, idem)
     else:
         idem.init_app(app, store=url)
-    providers = Providers(Path(folder), journal, careless=careless)
-    sell = declare_sale(idem, providers, insert_row, journal, careless=careless)
+    deploy = Deploy.current(Path(folder))
+    deploy = deploy._replace(release=release or deploy.release)
+    providers = Providers(Path(folder), journal, deploy, careless=careless)
+    sell = declare_sale(idem, providers, insert_row, journal, deploy, careless=careless)
     failures = (Exception, WorkflowPending) if careless else Exception
 
     def place_order():
