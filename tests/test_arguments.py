@@ -181,7 +181,7 @@ def test_position_name_and_default_do_not_count(idem):
 @pytest.mark.parametrize("key", [None, lambda order, *_: order])
 def test_a_deploy_may_add_an_optional_parameter(idem, key):
     first = idem.once("ship", key=key)(lambda order: fresh())(1)
-    idem._apps.functions.clear()  # The deploy.
+    idem._functions.clear()  # The deploy.
     assert idem.once("ship", key=key)(lambda order, express=False: fresh())(1) == first
 
 

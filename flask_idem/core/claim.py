@@ -13,10 +13,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import field
 from functools import partial
 from typing import NamedTuple
 
+from msgspec import field
 from msgspec.structs import replace
 
 from ..stores.base import Entry, KeyBusyError, Store, StoreError, StoreFullError, ValueTooLargeError, Write

@@ -10,8 +10,9 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterator
-from dataclasses import field
 from functools import partial
+
+from msgspec import field
 
 from ..stores.base import StoreError, Then
 from ..stores.summary import TOKEN_BYTES

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Container
-from dataclasses import field
 from typing import Any, TypeVar
 
 from flask import Response
+from msgspec import field
 from werkzeug.exceptions import HTTPException
 
 from ..core.claim import Answer, Claim

@@ -6,9 +6,8 @@ should also get the replay, so the caller's new name gets a pointer, and the rec
 
 from __future__ import annotations
 
-from dataclasses import field
-
 from flask import Response
+from msgspec import field
 
 from ..core.claim import Claim
 from ..core.no_repr import NoRepr

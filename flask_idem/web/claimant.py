@@ -8,9 +8,9 @@ does not run, unless both callers are known to differ, as two logged-in users ar
 from __future__ import annotations
 
 import time
-from dataclasses import field
 from urllib.parse import quote
 
+from msgspec import field
 from werkzeug.exceptions import HTTPException
 
 from ..core.claim import Claim

@@ -56,7 +56,7 @@ def test_a_running_claim_outlasts_its_ttl():
 def test_a_renewal_that_finds_its_claim_lost_says_so_at_once(successor):
     store = MemoryStore()
     request = running(store)
-    store.delete("idem:a", request.token)
+    store.delete("idem:a", store.read("idem:a").value[:16])
     if successor:
         running(store)
     request.renew()

@@ -207,7 +207,7 @@ class Promises:
             pointers=[Pointer(self.network, self.pointers[body], is_of_request=True, verifier=sender.verified_by)],
             terms=terms,
             listener=Listener(),
-            work=Database(not terms.allows_steps),
+            writes=Database(not terms.allows_steps),
         )
         try:
             verdict = own.acquire()

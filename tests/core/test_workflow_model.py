@@ -16,11 +16,10 @@ from werkzeug.exceptions import UnprocessableEntity
 
 from flask_idem import Idempotency, IdempotencyError, WorkflowPending, step
 from flask_idem.core import workflows
-from flask_idem.core.endings import Ending
 from flask_idem.core.keeper import Keeper, keepers
 from flask_idem.core.keyspace import Keyspace
 from flask_idem.core.steps.log import StepLog
-from flask_idem.core.workflows import OPEN, TABLE, WAITING, WorkflowClaim
+from flask_idem.core.workflows import OPEN, TABLE, WAITING, AttemptEnding, WorkflowClaim
 from flask_idem.stores import MemoryStore, Store, StoreError, memory
 
 from .workflow_model import Attempt, Workflow
@@ -297,8 +296,12 @@ def assert_noticed(monkeypatch):
 
 
 # Nothing is postponed, and no code is a misfit, before a step has begun. After an answer, nothing is left to count.
-UNREACHABLE = [(Ending.POSTPONED, "untouched"), (Ending.MISFIT, "untouched"), (Ending.ANSWER, "counts")]
-CELLS = [(ending, column) for ending in Ending for column in workflows.Row._fields]
+UNREACHABLE = [
+    (AttemptEnding.POSTPONED, "untouched"),
+    (AttemptEnding.MISFIT, "untouched"),
+    (AttemptEnding.ANSWER, "counts"),
+]
+CELLS = [(ending, column) for ending in AttemptEnding for column in workflows.Row._fields]
 
 
 @pytest.mark.parametrize(

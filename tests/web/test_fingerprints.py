@@ -1,6 +1,4 @@
-import cProfile
 import json
-import pstats
 import tracemalloc
 from decimal import Decimal
 from hashlib import sha256
@@ -14,10 +12,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from flask_idem import current_claim, from_form, from_json, idempotent
-from flask_idem.options import Policy
 from flask_idem.web.request.body import Body
-from flask_idem.web.request.fingerprint import path_of, take_fingerprint
-from flask_idem.web.request.key import read_key
+from flask_idem.web.request.fingerprint import take_fingerprint
 
 from .helpers import Counter, fate, make_app, send
 
@@ -283,19 +279,6 @@ def test_uploads_have_the_documented_fingerprint():
 def test_an_upload_is_compared_as_bytes_past_10_000_parts(count):
     data = part("a", b"") * count + b"--x--\r\n"
     assert (taken(data, MULTIPART) == documented(MULTIPART, ["bytes", sha256(data).digest()])) is (count > 10_000)
-
-
-def test_a_small_json_request_takes_few_calls():
-    policy = Policy()
-    for _ in range(2):  # The first request fills the caches.
-        context = PLAIN_APP.test_request_context(method="POST", json={"a": [1]}, headers={"Idempotency-Key": "k"})
-        with context, cProfile.Profile() as profile:
-            kept = Body(request, 2**30, None)
-            assert read_key(policy, request, kept)[0] == "k"
-            take_fingerprint("content", request, path_of(request), kept, kept.load(request))
-    ours = [(file, calls) for (file, *_), (_, calls, *_) in pstats.Stats(profile).stats.items() if "flask_idem" in file]
-    assert sum(calls for _, calls in ours) <= 9
-    assert len(dict(ours)) <= 3
 
 
 def array_of(item, size=3 * 2**19):

@@ -77,7 +77,7 @@ def test_a_waiter_checks_the_record_again(monkeypatch, runs, successor, expected
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(send, app.test_client())
         assert started.wait(30)
-        monkeypatch.setattr("flask_idem.web.claimant.time", SimpleNamespace(monotonic=time.monotonic, sleep=pause))
+        monkeypatch.setattr("flask_idem.web.claimant.time", SimpleNamespace(time=time.time, sleep=pause))
         assert fate(send(app.test_client())) == expected
 
 

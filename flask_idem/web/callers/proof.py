@@ -8,8 +8,9 @@ name. ``guessing/proof.py`` adds many more.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import field
 from typing import Any
+
+from msgspec import field
 
 from ...core.no_repr import NoRepr
 from ...runtime.plans import Naming, Plan

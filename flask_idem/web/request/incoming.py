@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import field
 from typing import Any
 
 from flask import Request
+from msgspec import field
 
 from ...core.no_repr import NoRepr
 from ...options import DEFAULT_KEY, KeySource, Policy
