@@ -1,4 +1,4 @@
-"""What only the records of earlier versions need. The part that knows HTTP is ``web/callers/older.py``."""
+"""What only the records of earlier versions need. The part that knows HTTP is ``web/callers/guessing/older.py``."""
 
 from __future__ import annotations
 
