@@ -28,18 +28,13 @@ class Pointing(NoRepr):
     #: How long each pointer lasts after it is written.
     life: float
 
-    @property
-    def _companion(self) -> Pointer | None:
-        """Nearly always there is only the request's pointer, and it goes in with the record."""
-        return self.pointers[0] if len(self.pointers) == 1 and self.pointers[0].is_of_request else None
-
     def insert_record(self, write: Write) -> tuple[bytes | None, bytes | None, bool]:
-        """Insert the record and its companion in one round trip.
+        """Insert the record. Nearly always there is only the request's pointer, which goes in the same round trip.
 
-        Returns what stood in the way of each, and whether all of the claim's pointers are now in place.
+        Returns what stood in the way of the record and of that pointer, and whether all pointers are now in place.
         """
         calls = self.calls
-        if (pointer := self._companion) is None:
+        if len(self.pointers) != 1 or not (pointer := self.pointers[0]).is_of_request:
             return calls.call("insert", calls.store.insert, *write), None, not self.pointers
         if pointer.only_looks:
             existing, rival = calls.call("insert", calls.store.insert_and_read, write, pointer.name)

@@ -33,7 +33,7 @@ from ..core.steps.taking import take_step
 from ..core.verdicts import WINS
 from ..current import RUN_AGAIN, current_request, running
 from ..errors import ConfigurationError, IdempotencyError, WorkflowHalt, refusal_in
-from ..runtime.admission import Admission, NoVerdict, observe, recovering, waiting
+from ..runtime.admission import BUSY, UNPROTECTED, Admission, NoVerdict, observe, recovering, waiting
 from ..runtime.plans import Naming, Plan
 from ..runtime.refusals import refuse, refuse_for
 from ..runtime.reporter import Reporter
@@ -151,7 +151,7 @@ class Call(NoRepr):
     def _win(self) -> Flow:
         """It waits here, and not on a thread: waiting duplicates would take all those that the first call needs."""
         wait = self.plan.policy.wait or 0
-        if (result := (yield partial(self.decide, wait > 0))) is NoVerdict.BUSY:
+        if (result := (yield partial(self.decide, wait > 0))) is BUSY:
             return (yield from waiting(self.decide, wait, asyncio.sleep if self.once.is_async else time.sleep))
         return result
 
@@ -165,7 +165,7 @@ class Call(NoRepr):
                 self.writes.join(self.plan.naming.keyspace.store, self.plan.on_obstacle)
         outcome = Admission(self.plan, reporter, self.make_claim(self.plan.naming), self.make_claim).ask(may_wait)
         if isinstance(outcome, NoVerdict):
-            return RUNS if outcome is NoVerdict.UNPROTECTED else outcome
+            return RUNS if outcome is UNPROTECTED else outcome
         verdict, claim = outcome
         if verdict in ("reused", "elsewhere") and self.identity.older:  # Version 0.3.0 may have stored this call.
             self._identity = self.identity.older

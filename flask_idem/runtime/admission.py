@@ -35,6 +35,9 @@ class NoVerdict(enum.Enum):
     UNPROTECTED = enum.auto()
 
 
+BUSY, UNPROTECTED = NoVerdict
+
+
 class Admission(NoRepr):
     """One request's or call's tries for its key."""
 
@@ -61,7 +64,7 @@ class Admission(NoRepr):
             reporter.id = claim.name
             return self._go_without_store()
         if verdict == "in_progress" and may_wait:
-            return NoVerdict.BUSY
+            return BUSY
         reporter.id = winner.name if verdict in WINS else winner.found_name or winner.name
         return verdict, winner
 
@@ -71,7 +74,7 @@ class Admission(NoRepr):
         if self.claim.found_name:  # It has seen its key taken, so it is a duplicate.
             raise refuse(self.reporter, "in_progress") from None
         self.reporter.unprotected("fail_open")
-        return NoVerdict.UNPROTECTED
+        return UNPROTECTED
 
     def patience(self, wait: float) -> float:
         """For how long to ask, where the app wants duplicates to wait this long."""
@@ -82,8 +85,8 @@ def waiting(ask: Callable[[bool], object], seconds: float, sleep: Callable[[floa
     """After a ``BUSY``: pause and ask again, until there is another answer. The last try is told not to wait."""
     deadline = time.monotonic() + seconds
     pause = _FIRST_PAUSE
-    answer = NoVerdict.BUSY
-    while answer is NoVerdict.BUSY:
+    answer = BUSY
+    while answer is BUSY:
         # The pauses are counted as well as the clock, which a test may have frozen.
         time_left = max(min(deadline - time.monotonic(), seconds), 0)
         yield partial(sleep, min(pause, time_left))

@@ -20,7 +20,7 @@ from ..core.outages import summarise
 from ..core.pointers import Pointer
 from ..core.record import Record
 from ..core.verdicts import Verdict
-from ..runtime.admission import Admission, NoVerdict, waiting
+from ..runtime.admission import BUSY, Admission, NoVerdict, waiting
 from ..runtime.plans import Naming
 from ..runtime.reporter import Reporter
 from ..stores.database_writes import DatabaseWrites
@@ -55,7 +55,7 @@ class Claimant(NoRepr):
         while True:
             admission = Admission(plan, self.reporter, self._make_claim(plan.naming), self._make_claim)
             seconds = admission.patience(wait_for(plan.policy, self.incoming.key_source))
-            if (outcome := admission.ask(seconds > 0)) is NoVerdict.BUSY:
+            if (outcome := admission.ask(seconds > 0)) is BUSY:
                 outcome = run_flow(waiting(admission.ask, seconds, time.sleep))
             if isinstance(outcome, NoVerdict):
                 return None

@@ -26,7 +26,7 @@ import enum
 from collections.abc import Callable
 from typing import Any
 
-from flask import Response, has_request_context
+from flask import Request, Response, has_request_context
 
 from ..core.claim import Claim
 from ..core.errors import ConfigurationError
@@ -81,7 +81,8 @@ class Phase(enum.Enum):
     OVER = enum.auto()
 
 
-_DECIDED = (Phase.RUNNING, Phase.ANSWERED)
+HOOKS, DECORATORS, DECIDING, RUNNING, ANSWERED, ANSWERED_BY_HOOK, ANSWERED_BY_DECORATOR, OVER = Phase
+_DECIDED = (RUNNING, ANSWERED)
 
 
 class Answered(BaseException):
@@ -95,7 +96,7 @@ class Gate(NoRepr):
     _writes: DatabaseWrites
     _reporter: Reporter
 
-    _phase: Phase = Phase.HOOKS
+    _phase: Phase = HOOKS
     #: Set once a claim is won.
     _attempt: Attempt | None = None
     #: Set in the phase ``ANSWERED``.
@@ -107,15 +108,11 @@ class Gate(NoRepr):
     @property
     def is_before_claim(self) -> bool:
         """Nothing protects what runs now, though the route is enforced."""
-        return self._phase in (Phase.HOOKS, Phase.DECORATORS) and self._route.plan.is_enforced
+        return self._phase in (HOOKS, DECORATORS) and self._route.plan.is_enforced
 
     @property
     def is_running(self) -> bool:
-        return self._phase is Phase.RUNNING
-
-    def _move(self, from_phase: Phase, to_phase: Phase) -> None:
-        if self._phase is from_phase:
-            self._phase = to_phase
+        return self._phase is RUNNING
 
     # From the first hook to the last
 
@@ -123,7 +120,8 @@ class Gate(NoRepr):
         self._route.recogniser.watch(self._incoming)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._move(Phase.HOOKS, Phase.ANSWERED_BY_HOOK)
+        if self._phase is HOOKS:
+            self._phase = ANSWERED_BY_HOOK
         self._incoming.restore_environ(is_streaming=self._attempt is not None and self._attempt.is_streaming)
 
     # Around the view and all of its decorators
@@ -133,7 +131,8 @@ class Gate(NoRepr):
         placement = self._route.placement
         for installation in placement.installations:
             installation.check()
-        self._move(Phase.HOOKS, Phase.DECORATORS)
+        if self._phase is HOOKS:
+            self._phase = DECORATORS
         result, refusal = self._call(run_view, opens_here=is_flasks_own and placement.is_outermost)
         attempt = self._attempt
         if attempt is not None:
@@ -145,7 +144,7 @@ class Gate(NoRepr):
             return self._with_cors(self._answer)
         if attempt is not None:
             return attempt.take_copy(result)
-        if self._phase is Phase.ANSWERED_BY_DECORATOR and status_of(result) < 300:
+        if self._phase is ANSWERED_BY_DECORATOR and status_of(result) < 300:
             self._reporter.unprotected("not_reached")
             self._reporter.warn(_NOT_REACHED)
         return result
@@ -157,7 +156,7 @@ class Gate(NoRepr):
         except Answered:
             return None, None
         except Exception as error:
-            if self._phase is Phase.ANSWERED:  # A decorator has failed as the answer passed it.
+            if self._phase is ANSWERED:  # A decorator has failed as the answer passed it.
                 return None, None
             if self._attempt is None or not self._attempt.takes_as_refusal(error):
                 raise
@@ -169,7 +168,8 @@ class Gate(NoRepr):
                 self._attempt.run.note_halt(halt)
             return None, refusal_in(halt)
         finally:
-            self._move(Phase.DECORATORS, Phase.ANSWERED_BY_DECORATOR)
+            if self._phase is DECORATORS:
+                self._phase = ANSWERED_BY_DECORATOR
             if self._writes.is_watched:
                 self._writes.leave()
             if self._attempt is not None:
@@ -183,10 +183,10 @@ class Gate(NoRepr):
     def open(self) -> bool:
         """Whether the view may run. If not, the answer is ready."""
         if self._phase in _DECIDED:
-            return self._phase is Phase.RUNNING
-        if self._phase is Phase.OVER:
+            return self._phase is RUNNING
+        if self._phase is OVER:
             raise ConfigurationError("A decorator called this view after its request. Put @idempotent above it.")
-        self._phase = Phase.DECIDING
+        self._phase = DECIDING
         plan = self._route.plan
         if plan.local_only and not is_local(self._incoming.request):
             raise ConfigurationError(UNSET_STORE)
@@ -197,8 +197,9 @@ class Gate(NoRepr):
                 self._answer_with(answer)
         except IdempotencyError as refusal:
             self._refuse(refusal)
-        self._move(Phase.DECIDING, Phase.RUNNING)
-        return self.is_running
+        if self._phase is DECIDING:
+            self._phase = RUNNING
+        return self._phase is RUNNING
 
     def attempt_at(self, post: object) -> Attempt | None:
         """The attempt, if the app's own function begins at this entrance."""
@@ -258,7 +259,7 @@ class Gate(NoRepr):
         self._answer_with(answers.render(self._route.app, incoming.request, refusal))
 
     def _answer_with(self, response: Response) -> None:
-        self._phase = Phase.ANSWERED
+        self._phase = ANSWERED
         self._answer = response
 
     def _with_cors(self, answer: Response) -> Response:
@@ -271,15 +272,16 @@ class Gate(NoRepr):
 
     def process(self, after_hooks: Callable[[Response], Response], response: Response) -> Response:
         """If a hook raises, Flask calls this again with its own 500."""
-        self._move(Phase.HOOKS, Phase.ANSWERED_BY_HOOK)
-        if self._phase is Phase.ANSWERED_BY_DECORATOR and response.status_code in _VALIDATORS_STATUSES:
+        if self._phase is HOOKS:
+            self._phase = ANSWERED_BY_HOOK
+        if self._phase is ANSWERED_BY_DECORATOR and response.status_code in _VALIDATORS_STATUSES:
             self._look_up()
             if self._answer is not None:
                 response = self._with_cors(self._answer)
         self._incoming.session.stop_watching()
         attempt = self._attempt
         if attempt is not None:
-            if self._phase is Phase.RUNNING:
+            if self._phase is RUNNING:
                 attempt.take_handlers_copy(response)
             attempt.stop_noting()
 
@@ -297,7 +299,7 @@ class Gate(NoRepr):
         if self._attempt is not None:
             return self._attempt.may_save_session(response)
         session = self._incoming.session
-        is_duplicate = self._phase is Phase.ANSWERED and self._reporter.id is not None
+        is_duplicate = self._phase is ANSWERED and self._reporter.id is not None
         is_stale = is_duplicate and session.may_be_stale and (self.is_replay or not session.live.modified)
         return not (is_stale or self._replayed_cookies)
 
@@ -306,7 +308,7 @@ class Gate(NoRepr):
     def finish(self, error: BaseException | None = None) -> None:
         """End the claim, unless a stream is still to come. Raises ``StoreError`` if its transaction did not commit."""
         if self._phase not in _DECIDED:
-            self._phase = Phase.OVER
+            self._phase = OVER
         self._incoming.forget_request()
         try:
             if self._attempt is not None:
@@ -395,6 +397,10 @@ class Gate(NoRepr):
         return response
 
 
+def gate_of(request: Request) -> Gate | None:
+    """``None`` unless the request is covered."""
+    return vars(request).get(GATE)
+
+
 def current_gate() -> Gate | None:
-    """The gate of the request, if there is one and it is covered."""
-    return vars(get_request()).get(GATE) if has_request_context() else None
+    return gate_of(get_request()) if has_request_context() else None

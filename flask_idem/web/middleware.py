@@ -26,7 +26,7 @@ from ..stores.watching import watch_writes
 from .browser.script import SCRIPT_PATH, script_for
 from .declaring.guards import NOT_THROUGH_WSGI
 from .declaring.startup import WebRuntime
-from .gate import Gate, current_gate
+from .gate import Gate, gate_of
 from .request.body import Body
 from .request.incoming import Incoming
 from .request.session import SentSession
@@ -136,11 +136,11 @@ def _refusing_halts(app: Flask, with_hooks: Callable[..., Any], args: tuple[Any,
 
 
 def _dispatch(runtime: WebRuntime, run_view: Callable[..., Any], is_flasks_own: bool, *args: Any) -> Any:
-    if gate := current_gate():
+    request = get_request()
+    if gate := gate_of(request):
         return gate.dispatch(partial(run_view, *args), is_flasks_own)
     if not runtime.serving:
         runtime.start_serving()
-    request = get_request()
     if (request.endpoint, request.method) in runtime.gated:
         raise ConfigurationError(NOT_THROUGH_WSGI)
     return run_view(*args)
@@ -148,7 +148,8 @@ def _dispatch(runtime: WebRuntime, run_view: Callable[..., Any], is_flasks_own: 
 
 def _process(after_hooks: Callable[..., Response], *args: Any) -> Response:
     """The last argument is the response. Flask 3.2 passes its context before that."""
-    vars(get_request()).pop(HANDLES_HALTS, None)
-    if gate := current_gate():
+    request = get_request()
+    vars(request).pop(HANDLES_HALTS, None)
+    if gate := gate_of(request):
         return gate.process(partial(after_hooks, *args[:-1]), args[-1])
     return after_hooks(*args)
