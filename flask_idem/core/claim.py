@@ -3,7 +3,8 @@
 A claim ends in one of three ways, by its fate in ``endings.py``: ``complete`` stores an answer, ``give_back`` leaves
 the name as it was found, and ``leave_open`` keeps a record that has no answer.
 
-It changes its record only through its ``Fence``, its pointers through ``Pointing``, and its pages through ``OwnPages``.
+It replaces or deletes its record only through its ``Fence``. ``Pointing`` has its pointers, and ``OwnPages`` the older
+steps that are stored outside the record.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ from .keeper import PendingWrite, current_keeper
 from .keyspace import Keyspace
 from .no_repr import SET_LATER, NoRepr
 from .pointers import Pointer, Target, unpack_pointer
-from .pointing import Pointing
+from .pointing import Inserted, Pointing
 from .record import Record, Step, pack, side_value, unpack
 from .steps import pages
 from .store_calls import MAX_RACES, StoreCalls
@@ -144,7 +145,8 @@ class Claim(NoRepr):
         except BaseException:
             self._give_back_later()
             raise
-        self.matches = needs_no_proof  # A write that is repeated later must not keep the whole request in memory.
+        # Nothing calls matches after a win, and it would keep the whole request in memory for a write that is repeated.
+        self.matches = needs_no_proof
         self._won_at = self._prolonged_at = time.monotonic()
         self.renew_at = self._won_at + terms.lease / 3
         keeper.keep(self)
@@ -155,28 +157,30 @@ class Claim(NoRepr):
     def _try_to_acquire(self) -> Verdict | None:
         """``None`` means that the record changed under us."""
         value = self._fence.stamp(self.record)
-        existing, rival, has_pointers = self._insert(value) if self.expected is None else (self.expected, None, False)
+        inserted = self._insert(value) if self.expected is None else Inserted(self.expected)
+        existing = inserted.existing_record
         verdict: Verdict | None = "run"
         if existing is None or existing == value:  # The client library may have sent the insert twice.
             self._fence.note_landed(value)
         elif (verdict := self._meet(existing)) not in WINS:
             return verdict
-        if has_pointers:
+        if inserted.has_placed_all:
             return verdict
+        rival = inserted.existing_pointer
         if refusal := self._pointing.place_all(rival, self.record, self._follow, is_takeover=bool(self.takeover)):
             self._give_back_unused()
         return refusal or verdict
 
-    def _insert(self, value: bytes) -> tuple[bytes | None, bytes | None, bool]:
+    def _insert(self, value: bytes) -> Inserted:
         try:
-            found = self._pointing.insert_record(Write(self.name, value, self.terms.life))
+            inserted = self._pointing.insert_record(Write(self.name, value, self.terms.life))
         except StoreFullError:  # A full store can still say what it has.
             if (entry := self.calls.read(self.name)) is None or entry.value == value:
                 raise
-            return entry.value, None, False
-        if found[0] is None and self.keyspace.outages.open:
+            return Inserted(entry.value)
+        if inserted.existing_record is None and self.keyspace.outages.open:
             self.keyspace.outages.recovered()
-        return found
+        return inserted
 
     def _meet(self, existing: bytes) -> Verdict | None:
         """What another request's value under our name means. If it is safe to run, take the name over."""
@@ -437,13 +441,13 @@ class Claim(NoRepr):
         """For a subclass. The store now has this record, or none. If this raises, the write is repeated."""
 
     def _write_last(self, record: Record, value: bytes, ttl: float) -> bool:
-        # Where the write is refused, either there is a successor, or the store has lost the claim and can relearn it.
+        # Where the write is refused, either there is a successor, or the store has lost the record.
         if is_written := self._fence.write(value, ttl) or self._write_back(value, ttl):
             self.after_last_write(record)
         return is_written
 
     def _write_back(self, value: bytes, ttl: float) -> bool:
-        """Teach the record and its pages to a store that has lost them. False if the name is another's."""
+        """Insert the record and its pages again, into a store that has lost them. False if the name is another's."""
         if is_written := self.calls.insert(self.name, value, ttl):
             self.own_pages.write_back()
         return is_written

@@ -1,7 +1,7 @@
-"""Every change to a claim's record goes through its fence, which lets it land only on that claim's own last write.
+"""A claim replaces or deletes its record only through its fence, which names the token that it expects to find.
 
-Each stored value begins with a token: twelve bytes that name its owner, then the number of the write. Each write names
-the token that it expects to find. So a stalled owner can't touch its successor's record, and a write that was delayed
+Each stored value begins with a token: twelve bytes that name its owner, then the number of the write. A write lands
+only on the token that it names. So a stalled owner can't touch its successor's record, and a write that was delayed
 on its way can't undo a later one.
 """
 

@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable
 from functools import partial
 
+from msgspec import Struct
+
 from ..stores.base import KeyBusyError, Store, StoreError, Write
 from ..stores.summary import TOKEN_BYTES
 from .keeper import PendingWrite, current_keeper
@@ -20,6 +22,14 @@ from .verdicts import Verdict
 Follow = Callable[[Target, Pointer], Verdict | None]
 
 
+class Inserted(Struct):
+    """What stood in the way of a record, and of the pointer that went in with it."""
+
+    existing_record: bytes | None
+    existing_pointer: bytes | None = None
+    has_placed_all: bool = False
+
+
 class Pointing(NoRepr):
     calls: StoreCalls
     #: The name of the claim's record.
@@ -28,17 +38,14 @@ class Pointing(NoRepr):
     #: How long each pointer lasts after it is written.
     life: float
 
-    def insert_record(self, write: Write) -> tuple[bytes | None, bytes | None, bool]:
-        """Insert the record. Nearly always there is only the request's pointer, which goes in the same round trip.
-
-        Returns what stood in the way of the record and of that pointer, and whether all pointers are now in place.
-        """
+    def insert_record(self, write: Write) -> Inserted:
+        """Insert the record. Nearly always there is only the request's pointer, which goes in the same round trip."""
         calls = self.calls
         if len(self.pointers) != 1 or not (pointer := self.pointers[0]).is_of_request:
-            return calls.call("insert", calls.store.insert, *write), None, not self.pointers
+            return Inserted(calls.call("insert", calls.store.insert, *write), None, not self.pointers)
         if pointer.only_looks:
             existing, rival = calls.call("insert", calls.store.insert_and_read, write, pointer.name)
-            return existing, rival, existing is None and rival is None
+            return Inserted(existing, rival, existing is None and rival is None)
         # The value is noted first, so that it can be removed if the reply is lost.
         pointer.value = pack_pointer(write.value[:TOKEN_BYTES], self.name, pointer.verifier)
         existing, rival = calls.call(
@@ -46,7 +53,7 @@ class Pointing(NoRepr):
         )
         if not (is_placed := existing is None and rival is None):
             pointer.value = b""
-        return existing, rival, is_placed
+        return Inserted(existing, rival, is_placed)
 
     def place_all(self, rival: bytes | None, record: Record, follow: Follow, *, is_takeover: bool) -> Verdict | None:
         """Make each pointer lead to the record, or say why this request must not run. ``rival`` saves a read."""
@@ -124,7 +131,7 @@ class Pointing(NoRepr):
     def _in_place_of(
         self, pointer: Pointer, record: Record, follow: Follow | None, existing: bytes
     ) -> Target | Verdict:
-        """What to write over the value in a pointer's way, or why to leave it. With no ``follow``, it insists."""
+        """What to write over the value in a pointer's way, or why to leave that. With no ``follow``, never leave it."""
         own = self._target_of(pointer)
         if (other := unpack_pointer(existing)) is None:
             return own if is_older_copy(existing, record) else "elsewhere"

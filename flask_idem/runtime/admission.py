@@ -76,8 +76,8 @@ class Admission(NoRepr):
         self.reporter.unprotected("fail_open")
         return UNPROTECTED
 
-    def patience(self, wait: float) -> float:
-        """For how long to ask, where the app wants duplicates to wait this long."""
+    def seconds_to_wait(self, wait: float) -> float:
+        """The app's ``wait``, or a little more where a completion may still be on its way to the store."""
         return max(wait, _IN_FLIGHT_SECONDS) if self.claim.store.defers and self.claim.terms.defers else wait
 
 
@@ -115,12 +115,12 @@ def recovering(run: Run, reporter: Reporter, recover: Callable[[], object], acce
     return answer
 
 
-def observe(decide: Callable[[], object], reporter: Reporter) -> Exception | None:
-    """Decide as if enforcing, for the sake of the reports. Returns what that raised, which must stop nothing."""
+def observe(decide: Callable[[], object], reporter: Reporter) -> str | None:
+    """Decide as if enforcing, for the sake of the reports. Returns the reason, if that would have refused."""
     try:
         decide()
     except Exception as error:
         if not isinstance(error, IdempotencyError):
             reporter.warn(f"would have failed: {summarise(error)}")
-        return error.with_traceback(None)
+        return getattr(error, "reason", None) or "caller_unknown"
     return None

@@ -25,7 +25,7 @@ from .claimant import Claimant
 from .request.reads import Reads, ignore
 from .response.copies import Copy, copy_of
 from .response.cors import READ_BY_CORS
-from .response.handlers import is_abort, refusal_statuses
+from .response.handlers import declining_statuses, is_abort
 from .response.stored import status_of
 from .response.streams import Recording
 
@@ -48,9 +48,9 @@ class Attempt(NoRepr):
     #: The app's own function began, and the status in what it returned.
     _has_begun: bool = False
     _own_status: int | None = None
-    #: The last exception that came out of it or of its decorators, and the statuses that make that one a refusal.
+    #: The last exception that came out of it or of its decorators, and the statuses with which that one declines.
     _error: BaseException | None = None
-    _refusal_statuses: Container[int] = ()
+    _declining_statuses: Container[int] = ()
     #: Flask-Login refused the caller, perhaps with a redirect.
     _is_turned_away: bool = False
 
@@ -105,17 +105,17 @@ class Attempt(NoRepr):
         return result
 
     def _note_error(self, error: BaseException) -> None:
-        if error is not self._error and (self._error is None or self._refusal_statuses):
+        if error is not self._error and (self._error is None or self._declining_statuses):
             self.fail(error)
-            if self._own_status is None:  # An error after the function has returned is no refusal: its work is done.
+            if self._own_status is None:  # An error after the function has returned can't decline: its work is done.
                 route = self.claimant.route
-                self._refusal_statuses = refusal_statuses(
+                self._declining_statuses = declining_statuses(
                     route.app, get_request(), error, route.placement.sees_function
                 )
 
     def fail(self, error: BaseException) -> None:
         self._error = error
-        self._refusal_statuses = ()
+        self._declining_statuses = ()
 
     def note_turned_away(self) -> None:
         self._is_turned_away = True
@@ -125,13 +125,16 @@ class Attempt(NoRepr):
     def takes_as_refusal(self, error: Exception) -> bool:
         """False for an exception that is for the app's error handlers."""
         self._note_error(error)
-        if is_abort(error) and self._hides_a_workflow(error):
+        if is_abort(error) and self._reports_pending_as_failed(error):
             self.run.halt_at_bar()
             return True
         return isinstance(error, IdempotencyError) and self.visible_run is not None
 
     def note_caller(self) -> None:
-        """A resumable view that fails must leave its caller as it came, since another could not carry the run on."""
+        """Note whether a resumable view has logged in or out. If it then fails, its session is not saved.
+
+        Its retry thus has the same name, and can carry the run on.
+        """
         claim = self.run.claim
         if claim.terms.resumable and self.claimant.incoming.session.live.modified:
             later = self.claimant.later_caller(claim, {})
@@ -139,7 +142,7 @@ class Attempt(NoRepr):
 
     def refusal_after_halt(self, result: object) -> IdempotencyError | None:
         """The view may have swallowed a halt, and returned this result. A halt that is no refusal is raised."""
-        if self.run.barred_by is not None and self._hides_a_workflow(result):
+        if self.run.barred_by is not None and self._reports_pending_as_failed(result):
             self.run.halt_at_bar()
         if (halt := self.run.halt) is None:
             return None
@@ -151,7 +154,7 @@ class Attempt(NoRepr):
         self.claimant.reporter.stopped(halt)
         return refusal
 
-    def _hides_a_workflow(self, result: object) -> bool:
+    def _reports_pending_as_failed(self, result: object) -> bool:
         """Whether the view says that a workflow has failed though it goes on, as after a bare ``except``."""
         if not isinstance(self.run.barred_by, WorkflowPending):
             return isinstance(self.run.barred_by, WorkflowHalt)
@@ -216,7 +219,7 @@ class Attempt(NoRepr):
         session = self.claimant.incoming.session
         if not session.live.modified:
             return True
-        if self._must_restore_caller(response):
+        if self._has_changed_caller and self._fails_with(response):
             return False
         if not session.in_cookie:  # A duplicate sees a login as soon as it is saved on the server.
             change = self._caller_change()
@@ -227,15 +230,15 @@ class Attempt(NoRepr):
     def note_final(self, response: Response) -> None:
         """The app's hooks have run, and the session is saved."""
         is_modified = self.claimant.incoming.session.live.modified
-        if self._must_restore_caller(response):
+        self._final_status = response.status_code
+        if self._has_changed_caller and self._fails_with(response):
             del response.headers["Set-Cookie"]
             self._caller_change().follow_caller({})  # A guest whose id a hook made up will get another one.
         elif is_modified or response.headers.getlist("Set-Cookie") or self._caller.may_change_unseen:
             self._caller_change().follow_response(response)
 
-    def _must_restore_caller(self, response: Response) -> bool:
-        self._final_status = response.status_code
-        return self._has_changed_caller and self._ending() >= Ending.FAILED
+    def _fails_with(self, response: Response) -> bool:
+        return self._ending(response.status_code) >= Ending.FAILED
 
     def _caller_change(self) -> CallerChange:
         if self._change is None:
@@ -244,16 +247,16 @@ class Attempt(NoRepr):
 
     # Ending
 
-    def _ending(self) -> Ending:
+    def _ending(self, final_status: int) -> Ending:
         """The first rule that fits decides."""
         if self._error is not None and not isinstance(self._error, Exception):
             return Ending.INTERRUPTED
         if self._copy is None:
             return Ending.FAILED
         status = self._copy.status
-        if self._error is not None and status not in self._refusal_statuses:
+        if self._error is not None and status not in self._declining_statuses:
             return Ending.FAILED
-        if self._final_status >= 400 and self._final_status // 100 > status // 100:
+        if final_status >= 400 and final_status // 100 > status // 100:
             return Ending.FAILED  # A hook made a worse class of error out of the answer.
         if self._is_turned_away or (not self._has_begun and 300 <= status < 400):
             return Ending.DECLINED  # The caller was sent to a login page.
@@ -272,7 +275,7 @@ class Attempt(NoRepr):
         self._is_finished = True
         run = self.run
         change = self._change
-        ending = self._ending()
+        ending = self._ending(self._final_status)
         if self._recording is not None and not self._recording.ended and ending < Ending.FAILED:
             run.commit_early()
             if change is not None:

@@ -54,7 +54,7 @@ class Claimant(NoRepr):
         self.incoming.take_fingerprint(plan.policy)
         while True:
             admission = Admission(plan, self.reporter, self._make_claim(plan.naming), self._make_claim)
-            seconds = admission.patience(wait_for(plan.policy, self.incoming.key_source))
+            seconds = admission.seconds_to_wait(wait_for(plan.policy, self.incoming.key_source))
             if (outcome := admission.ask(seconds > 0)) is BUSY:
                 outcome = run_flow(waiting(admission.ask, seconds, time.sleep))
             if isinstance(outcome, NoVerdict):

@@ -74,7 +74,7 @@ class Phase(enum.Enum):
     RUNNING = enum.auto()
     #: The gate has a replay or a refusal, which takes the place of whatever the view returns.
     ANSWERED = enum.auto()
-    #: The request never came to the gate. A hook's answer stands, and a decorator's may give way to a replay.
+    #: ``open()`` was never called. A hook's answer stands, and a decorator's may give way to a replay.
     ANSWERED_BY_HOOK = enum.auto()
     ANSWERED_BY_DECORATOR = enum.auto()
     #: Flask has returned, and the gate never decided. The view may no longer be called.
@@ -152,7 +152,9 @@ class Gate(NoRepr):
     def _call(self, run_view: Callable[[], Any], *, opens_here: bool) -> tuple[Any, IdempotencyError | None]:
         """The view's result, or the refusal that came out of it. As a rule the gate opens later, at an entrance."""
         try:
-            return run_view() if not opens_here or self.open() else None, None
+            if opens_here and not self.open():
+                return None, None
+            return run_view(), None
         except Answered:
             return None, None
         except Exception as error:
@@ -177,11 +179,11 @@ class Gate(NoRepr):
 
     # At an entrance, inside the decorators that come before the gate
 
-    def stands_at(self, post: object) -> bool:
-        return post is self._route.placement.opens_at or post is self._route.placement.begins_at
+    def stands_at(self, entrance_id: object) -> bool:
+        return entrance_id is self._route.placement.opens_at or entrance_id is self._route.placement.begins_at
 
     def open(self) -> bool:
-        """Whether the view may run. If not, the answer is ready."""
+        """Decide, unless that has been done, and say whether the view may run. If not, the answer is ready."""
         if self._phase in _DECIDED:
             return self._phase is RUNNING
         if self._phase is OVER:
@@ -201,9 +203,9 @@ class Gate(NoRepr):
             self._phase = RUNNING
         return self._phase is RUNNING
 
-    def attempt_at(self, post: object) -> Attempt | None:
+    def attempt_at(self, entrance_id: object) -> Attempt | None:
         """The attempt, if the app's own function begins at this entrance."""
-        return self._attempt if post is self._route.placement.begins_at else None
+        return self._attempt if entrance_id is self._route.placement.begins_at else None
 
     def note_turned_away(self) -> None:
         if self._attempt is not None:
@@ -349,9 +351,9 @@ class Gate(NoRepr):
 
     def _observe(self) -> None:
         """Report what the gate would do. The view runs in any case."""
-        if (error := observe(self._decide, self._reporter)) and self._reporter.id is None:
+        if (reason := observe(self._decide, self._reporter)) and self._reporter.id is None:
             self._incoming.body.stop_keeping()
-            self._reporter.rejected(getattr(error, "reason", None) or "caller_unknown")
+            self._reporter.rejected(reason)
 
     def _look_up(self) -> None:
         """A decorator has refused this request ahead of the gate. It may have done so because the first try worked,
@@ -366,7 +368,8 @@ class Gate(NoRepr):
             if (outcome := claimant.try_for_key()) is None:
                 return
             verdict, claim = outcome
-            # The decorator may have refused a credential, which a scope function would take on trust.
+            # Replay only to the first request's credentials: the scope function may name a caller whom the decorator
+            # has just rejected.
             if verdict in ("absent", "reused") or getattr(claim.found, "sender", None) != claim.record.sender:
                 return
             if verdict == "unknown":

@@ -39,7 +39,7 @@ class Installation(NamedTuple):
 class Placement(NamedTuple):
     """Where the gate stands among the view's decorators. ``declaring/placement.py`` works it out."""
 
-    #: The entrance at which the gate opens, and the one at which the app's own function begins. Each is its ``post``.
+    #: The ids of the entrance at which the gate opens, and of the one at which the app's own function begins.
     opens_at: object
     begins_at: object
     installations: tuple[Installation, ...]

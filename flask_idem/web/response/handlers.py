@@ -18,7 +18,7 @@ def is_abort(error: BaseException) -> bool:
     return isinstance(error, HTTPException) or any(c.__module__ == "apiflask.exceptions" for c in type(error).__mro__)
 
 
-def refusal_statuses(app: Flask, request: Request, error: BaseException, from_function: bool) -> Container[int]:
+def declining_statuses(app: Flask, request: Request, error: BaseException, from_function: bool) -> Container[int]:
     """An abort counts as its response. Another exception is a refusal only if its own handler says so with a 4xx."""
     if isinstance(error, IdempotencyError) or not isinstance(error, Exception):
         return ()
