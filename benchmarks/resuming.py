@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -31,11 +33,16 @@ class Checkout:
     """Without decorators, the bare function."""
 
     runs = 0
-    finished = 0
     protected = False
+    #: The seconds that its second step waits.
+    wait = 0.0
     is_dying = False
 
     def __init__(self, as_workflow: Any = lambda function: function, as_step: Any = lambda function: function) -> None:
+        self.receipts: list[str] = []
+        #: Those on which that step has waited.
+        self.threads: set[int] = set()
+
         @as_step
         def reserve(order_id: str) -> str:
             return "res_8f3kd92jf"
@@ -44,11 +51,14 @@ class Checkout:
         def charge(order_id: str) -> str:
             if self.is_dying:
                 raise Died
+            if self.wait:
+                self.threads.add(threading.get_ident())
+                time.sleep(self.wait)
             return "pay_8f3kd92jf"
 
         @as_step
         def send_receipt(payment: str) -> str:
-            self.finished += 1
+            self.receipts.append(payment)
             return "msg_8f3kd92jf"
 
         def checkout(order_id: str) -> str:
@@ -65,7 +75,8 @@ class Checkout:
 class Ours(Checkout):
     protected = True
 
-    def __init__(self, store: Any) -> None:
+    def __init__(self, store: Any, concurrency: int = 1) -> None:
+        self.concurrency = concurrency
         self.app = Flask("worker")
         self.idem = Idempotency(self.app, store=store)
         super().__init__(self.idem.workflow("checkout", key=lambda order_id: order_id), step(repeatable=True))
@@ -75,7 +86,7 @@ class Ours(Checkout):
             self.call(str(uuid4()))
 
     def resume(self) -> None:
-        self.idem.resume(now=True)
+        self.idem.resume(now=True, concurrency=self.concurrency)
 
 
 class Theirs(Checkout):
@@ -101,19 +112,19 @@ class Theirs(Checkout):
         """DBOS puts them on a queue, which its own threads work off."""
         DBOS = self.dbos.DBOS
         DBOS.recover_workflows([DBOS.executor_id])
-        wait_until(lambda: self.finished >= BACKLOG, "DBOS to run the last steps", seconds=300)
+        wait_until(lambda: len(self.receipts) >= BACKLOG, "DBOS to run the last steps", seconds=300)
         wait_until(lambda: not DBOS.list_workflows(status=["PENDING", "ENQUEUED"], limit=1), "DBOS to finish")
 
 
 def resuming(seconds: float) -> Iterator[Table]:
     calls, backlogs = [], []
-    for database, place in {"SQLite": _sqlite, "PostgreSQL": _postgres}.items():
+    for database, place in PLACES.items():
         with place() as (our_store, their_url), launched_dbos(their_url, Theirs) as theirs:
             ours = Ours(our_store)
             times = added({"bare": Checkout(), "DBOS": theirs, "Flask-Idem": ours}, _time_call, seconds)
             calls.extend(beside(times, ["DBOS"], database))
-            their_time = _time_backlog(theirs)
-            our_time = _time_backlog(ours)
+            their_time = time_backlog(theirs)
+            our_time = time_backlog(ours)
             backlogs.append([database, f"{their_time:.2f}", f"{our_time:.2f} ({our_time / their_time:.2f})"])
     yield Table("workflow-calls", ["database", "", "bare", "DBOS", "Flask-Idem"], calls)
     yield Table("resuming", [f"seconds to resume {BACKLOG:,}", "DBOS", "Flask-Idem"], backlogs)
@@ -123,14 +134,15 @@ def _time_call(checkout: Checkout, key: str) -> float:
     return seconds_of(lambda: checkout.call(key)) * 1e6
 
 
-def _time_backlog(checkout: Ours | Theirs) -> float:
-    checkout.finished = 0
+def time_backlog(checkout: Ours | Theirs, wait: float = 0.0) -> float:
+    checkout.receipts.clear()
     for _ in range(BACKLOG):
         checkout.die()
-    before = checkout.finished
+    before = len(checkout.receipts)
+    checkout.wait = wait
     seconds = seconds_of(checkout.resume)
-    if before or checkout.finished != BACKLOG:
-        raise RuntimeError(f"Of {BACKLOG} workflows, {before} had finished before and {checkout.finished} after.")
+    if before or len(checkout.receipts) != BACKLOG:
+        raise RuntimeError(f"Of {BACKLOG} workflows, {before} had finished before and {len(checkout.receipts)} after.")
     return seconds
 
 
@@ -144,3 +156,7 @@ def _sqlite() -> Iterator[tuple[Any, str]]:
 def _postgres() -> Iterator[tuple[Any, str]]:
     with PostgresServer() as postgres:
         yield postgres.create_database(), postgres.create_database()
+
+
+#: Each gives a store for Flask-Idem and a URL for DBOS.
+PLACES = {"SQLite": _sqlite, "PostgreSQL": _postgres}

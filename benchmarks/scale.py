@@ -1,10 +1,9 @@
-"""A million live keys against a thousand, and a resumer that looks for work among them."""
+"""A million live keys against a thousand."""
 
 from __future__ import annotations
 
 import os
 import sqlite3
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -12,19 +11,34 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from datetime import datetime, timedelta, timezone
+from itertools import islice
 
 import redis
+import sqlalchemy as sa
 
 from flask_idem.stores import MemcachedStore, MemoryStore, RedisStore, SQLAlchemyStore, SQLiteStore, Store
 from tests.support.servers import MariaDBServer, MemcachedServer, PostgresServer, RedisServer
 
 from . import apps
-from .resuming import Ours
 from .tables import Table
 from .timing import Call, medians, order_json, seconds_of
 
 SIZES = (1000, 1_000_000)
 DAY = 86_400
+BATCH = 5000
+LISTING_STORES = ("SQLite", "Redis", "PostgreSQL")
+
+_COPY_IN_POSTGRES = """
+INSERT INTO {table} (id, token, state, created_at, updated_at, expires_at, record)
+SELECT 'idem:' || encode(sha256(int4send(number)), 'hex'), token, state, created_at, updated_at, expires_at, record
+FROM {table}, generate_series(1, :count) AS number
+"""
+_COPY_IN_REDIS = """
+for number = tonumber(ARGV[1]), tonumber(ARGV[2]) do
+    local digits = redis.sha1hex(number) .. redis.sha1hex(-number)
+    redis.call('SET', 'idem:' .. digits:sub(1, 64), ARGV[3], 'EX', ARGV[4])
+end
+"""
 
 
 def scale(seconds: float) -> Iterator[Table]:
@@ -32,42 +46,14 @@ def scale(seconds: float) -> Iterator[Table]:
     yield Table("scale", header, list(_rows(seconds)))
 
 
-def looking(seconds: float) -> Iterator[Table]:
-    """The median of five looks that find nothing, after one that must find the only unfinished workflow."""
-    rows = []
-    for kind in ("SQLite", "PostgreSQL", "Redis"):
-        with ExitStack() as stack:
-            url = _start(kind, stack)
-            _fill(url, sample_record(), SIZES[-1])
-            checkout = Ours(url)
-            checkout.die()
-            checkout.resume()
-            if checkout.finished != 1:
-                raise RuntimeError(f"The resumer missed the workflow on {kind}.")
-            look = statistics.median(seconds_of(checkout.resume) for _ in range(5))
-            rows.append([kind, f"{look * 1000:,.1f}", *(_blocks(url, checkout) if kind == "Redis" else "--")])
-    yield Table("looking", ["store", "one look, ms", "median block, ms", "longest block, ms"], rows)
-
-
-def _blocks(url: str, checkout: Ours) -> list[str]:
-    """How long Redis spent on each command of one look, by its own log."""
-    with redis.from_url(url) as client:
-        client.config_set("slowlog-max-len", 100_000)
-        client.slowlog_reset()
-        client.config_set("slowlog-log-slower-than", 0)
-        checkout.resume()
-        blocks = [entry["duration"] / 1000 for entry in client.slowlog_get(100_000)]
-    return [f"{statistics.median(blocks):.1f}", f"{max(blocks):.1f}"]
-
-
 def _rows(seconds: float) -> Iterator[list[object]]:
     call = Call(order_json(300))
     for kind in ("Redis", "memcached", "SQLite", "PostgreSQL", "MariaDB"):
         with ExitStack() as stack:
-            urls = {str(size): _start(kind, stack) for size in SIZES}
+            urls = {str(size): start(kind, stack) for size in SIZES}
             contenders = {size: apps.ours(url) for size, url in urls.items()}
             for size, url in urls.items():
-                _fill(url, sample_record(), int(size))
+                fill(url, sample_record(), int(size))
             # Short, or the measuring itself would add many thousands to the thousand.
             few, many = medians(contenders, call, min(seconds, 1)).values()
             cells = [cell for a, b in zip(few, many, strict=True) for cell in (a, f"{b:,.0f} ({b / a:.2f})")]
@@ -87,7 +73,7 @@ def _store_at(url: str) -> Store:
     return MemcachedStore(place) if kind == "memcached" else (RedisStore if kind == "redis" else SQLAlchemyStore)(url)
 
 
-def _start(kind: str, stack: ExitStack) -> str:
+def start(kind: str, stack: ExitStack) -> str:
     if kind == "SQLite":
         return f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/keys.sqlite3"
     server = {
@@ -99,16 +85,21 @@ def _start(kind: str, stack: ExitStack) -> str:
     return stack.enter_context(server()).url
 
 
-def _fill(url: str, value: bytes, count: int) -> None:
+def fill(url: str, value: bytes, count: int) -> None:
+    """Copies of one record under random names, by each store's quickest way."""
     store = _store_at(url)
-    names = [f"idem:{os.urandom(32).hex()}" for _ in range(count)]
-    store.insert(names.pop(), value, DAY)  # This makes the table.
-    batches = (names[start : start + 5000] for start in range(0, len(names), 5000))
-    if isinstance(store, SQLAlchemyStore):
+    store.insert(_random_name(), value, DAY)  # This makes the table.
+    count -= 1
+    names = (_random_name() for _ in range(count))
+    if isinstance(store, SQLAlchemyStore) and store.engine.name == "postgresql":
+        with store.engine.begin() as connection:
+            connection.execute(sa.text(_COPY_IN_POSTGRES.format(table=store.table.name)), {"count": count})
+            connection.execute(sa.text(f"ANALYZE {store.table.name}"))  # As autovacuum soon would.
+    elif isinstance(store, SQLAlchemyStore):
         now = datetime.now(timezone.utc)
         row = {"token": value[:16].hex(), "record": value, "state": "done", "created_at": now, "updated_at": now}
         row["expires_at"] = now + timedelta(seconds=DAY)
-        for batch in batches:
+        while batch := list(islice(names, BATCH)):
             with store.engine.begin() as connection:
                 connection.execute(store.table.insert(), [{**row, "id": name} for name in batch])
     elif isinstance(store, SQLiteStore):
@@ -118,14 +109,15 @@ def _fill(url: str, value: bytes, count: int) -> None:
             file.executemany("INSERT INTO idem_records (name, expires, value) VALUES (?, ?, ?)", rows)
     elif isinstance(store, RedisStore):
         with redis.from_url(url) as client:
-            for batch in batches:
-                pipeline = client.pipeline(transaction=False)
-                for name in batch:
-                    pipeline.set(name, value, ex=DAY)
-                pipeline.execute()
+            for first in range(1, count + 1, BATCH):
+                client.eval(_COPY_IN_REDIS, 0, first, min(first + BATCH - 1, count), value, DAY)
     else:
         for name in names:
             store.insert(name, value, DAY)
+
+
+def _random_name() -> str:
+    return f"idem:{os.urandom(32).hex()}"
 
 
 def _time_list(url: str) -> float:

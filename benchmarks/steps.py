@@ -94,11 +94,11 @@ def _theirs() -> apps.Shop:
 
 
 @contextmanager
-def launched_dbos(url: str, declare: Callable[[], T]) -> Iterator[T]:
+def launched_dbos(url: str, declare: Callable[[], T], **config: Any) -> Iterator[T]:
     """DBOS must know its workflows before it is launched."""
     from dbos import DBOS
 
-    DBOS(config={"name": "shop", "system_database_url": url, "run_admin_server": False})
+    DBOS(config={"name": "shop", "system_database_url": url, "run_admin_server": False, **config})
     try:
         declared = declare()
         DBOS.launch()
