@@ -23,7 +23,7 @@ from .tables import Table
 
 WAIT = 0.05
 #: How often each concurrency is measured. The command's default is slow, and its time is mostly the waits.
-ROUNDS = {4: 2, 32: 3}
+ROUNDS = {4: 1, 32: 3}
 UNLIMITED = "DBOS, no limit"
 SIZES = (BACKLOG, 10 * BACKLOG)
 
@@ -51,7 +51,9 @@ def _rows(concurrency: int) -> Iterator[list[object]]:
 
 
 def _spread(times: list[float]) -> str:
-    return f"{statistics.median(times):.1f} ({min(times):.1f} to {max(times):.1f})" if times else "-"
+    if len(times) < 2:
+        return f"{times[0]:.1f}" if times else "-"
+    return f"{statistics.median(times):.1f} ({min(times):.1f} to {max(times):.1f})"
 
 
 def _time(kind: str, contender: str, concurrency: int) -> float:
