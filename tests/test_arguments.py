@@ -240,7 +240,7 @@ def test_a_function_whose_parameters_are_in_another_order_is_refused(idem, optio
 
 
 def spell(value, *, older=False):
-    return Arguments(lambda value: None, "ship").spell(partial(print, value), True, older=older)
+    return Arguments(lambda value: None, "ship").canonical_json(partial(print, value), True, older=older)
 
 
 @pytest.mark.parametrize(

@@ -138,10 +138,10 @@ class CallersAttempt(Attempt, kw_only=True):
     def step_in(self, outer: Run) -> Spec | None:
         if not self.has_place:
             return super().step_in(outer)
-        return Spec(self.once.name, self.once.codec, "", self._spell_as_step, math.inf, has_own_claim=True)
+        return Spec(self.once.name, self.once.codec, "", self._canonical_json_as_step, math.inf, has_own_claim=True)
 
-    def _spell_as_step(self, call: partial[Any], *, older: bool = False) -> bytes:
-        return msgspec.json.encode(self.once.spell(call, older=older))
+    def _canonical_json_as_step(self, call: partial[Any], *, older: bool = False) -> bytes:
+        return msgspec.json.encode(self.once.canonical_json(call, older=older))
 
     def as_step(self, step: StepCall) -> Flow:
         if self.has_place:
@@ -152,8 +152,8 @@ class CallersAttempt(Attempt, kw_only=True):
         if self._step_key is None:
             identity = super().identify()
         else:
-            older = Identity(b"", self._step_key, digest(self.once.spell(self.call, older=True)))
-            identity = Identity(b"", self._step_key, digest(self.once.spell(self.call)), older)
+            older = Identity(b"", self._step_key, digest(self.once.canonical_json(self.call, older=True)))
+            identity = Identity(b"", self._step_key, digest(self.once.canonical_json(self.call)), older)
         self._packed = self.parameters.pack(self.call, self.plan.terms.max_result_bytes)
         return identity
 

@@ -85,7 +85,7 @@ class Call(NoRepr):
             return None
         once = self.once
         key = digest(once.name, self.identity.key)
-        return Spec(once.name, once.codec, key, once.spell, math.inf, has_own_claim=True, has_place=False)
+        return Spec(once.name, once.codec, key, once.canonical_json, math.inf, has_own_claim=True, has_place=False)
 
     def as_step(self, step: StepCall) -> Flow:
         if step.age > self.plan.terms.ttl and not step.run.is_cleared:

@@ -42,10 +42,10 @@ class Function:
         if not {"store", "prefix", "namespace"}.issuperset(self.options.get("previous") or ()):
             raise ConfigurationError("For @idem.once, previous= takes store, prefix and namespace.")
 
-    def spell(self, call: partial[Any], *, older: bool = False) -> bytes:
+    def canonical_json(self, call: partial[Any], *, older: bool = False) -> bytes:
         """What a duplicate must have in common with this call."""
         fingerprint = self.options.get("fingerprint")
-        return b"" if fingerprint is False else self.arguments.spell(call, fingerprint, older=older)
+        return b"" if fingerprint is False else self.arguments.canonical_json(call, fingerprint, older=older)
 
     def _watch(self, call: partial[Any]) -> Flow:
         """Stands inside the function's own decorators, which may call it more than once."""

@@ -17,7 +17,7 @@ from ..core.steps.arguments import Arguments
 from ..core.steps.call import refuse_stray, step_of
 from ..core.steps.names import other_names, qualified_name
 from ..core.steps.results import Codec
-from ..core.steps.spec import REPEAT_SECONDS, Spec, Speller, hash_in
+from ..core.steps.spec import REPEAT_SECONDS, CallEncoder, Spec, hash_in
 from ..core.steps.taking import take_step
 from ..current import current_run, is_stray, run_to_protect
 from ..errors import ConfigurationError
@@ -102,7 +102,7 @@ def step(
         name=known_as,
         codec=Codec(function, f"the step {known_as!r}"),
         function="" if name else qualified_name(function),
-        spell=speller_of(arguments, fingerprint),
+        canonical_json=call_encoder_of(arguments, fingerprint),
         repeat_for=repeat_for,
         retry_for=retry_seconds,
         transaction=transaction,
@@ -156,11 +156,11 @@ def _seconds(duration: object, option: str) -> float:
     return seconds
 
 
-def speller_of(arguments: Arguments, fingerprint: object) -> Speller:
-    def spell(call: partial[Any], *, older: bool = False) -> bytes:
-        return b"" if fingerprint is False else arguments.spell(call, fingerprint, older=older)
+def call_encoder_of(arguments: Arguments, fingerprint: object) -> CallEncoder:
+    def canonical_json(call: partial[Any], *, older: bool = False) -> bytes:
+        return b"" if fingerprint is False else arguments.canonical_json(call, fingerprint, older=older)
 
-    return spell
+    return canonical_json
 
 
 def spec_of(root: str, step: Step) -> Spec | None:

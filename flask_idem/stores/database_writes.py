@@ -25,10 +25,10 @@ class DatabaseWrites:
         return store
 
     def begin(self) -> None:
-        """The key is won. What was committed until now is not the run's work."""
+        """The key is won. What was committed until now does not count among the run's writes."""
 
     def leave(self) -> None:
-        """The view has returned. What handlers and hooks write from now on is not its work either."""
+        """The view has returned. What handlers and hooks write from now on does not count among the run's writes."""
 
     def meet_obstacle(self, problem: str) -> None:
         """The run does something that no transaction could take back. :meth:`commit` then comes before its end."""

@@ -14,7 +14,7 @@ from pymemcache.client.base import Client, normalize_server_spec
 from pymemcache.exceptions import MemcacheClientError, MemcacheServerError, MemcacheUnexpectedCloseError
 
 from .base import Entry, Finding, Found, Store, StoreError, StoreFullError, Then, ValueTooLargeError, Write
-from .pool import Line, Pool
+from .pool import Connection, Pool
 from .summary import TOKEN_BYTES
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class MemcachedStore(Store):
 
     A key always belongs to the same server, and is refused while that one is down: another would grant it again.
 
-    :param servers: ``"host:port"``, or several. Every worker needs the same ones, spelled alike, in any order.
+    :param servers: ``"host:port"``, or several. Every worker needs the same ones, written alike, in any order.
     :param timeout: Seconds to wait for a connection, and for a reply.
     :param tls: ``True`` to verify the servers against the system's certificates, or a context of your own.
     :raises ValueError: A server is not written as an address.
@@ -54,34 +54,34 @@ class MemcachedStore(Store):
         # A value that outlasts memcached's timestamps never expires, and so could not say when its lease is over.
         self.longest_ttl = min(Store.longest_ttl, (_MAX_TIMESTAMP - time.time()) / 2)
         context = ssl.create_default_context() if tls is True else tls or None
-        self._pools = [Pool(partial(_Line, address, timeout, context, {}), _is_gone) for address in addresses]
+        self._pools = [Pool(partial(_Connection, address, timeout, context, {}), _is_gone) for address in addresses]
 
     def insert(self, name: str, value: bytes, ttl: float) -> bytes | None:
-        return self._run(name, _Line.insert, [(name, value, ttl)], [name])[0]
+        return self._run(name, _Connection.insert, [(name, value, ttl)], [name])[0]
 
     def insert_pair(self, first: Write, second: Write) -> Found:
         if self._pool(first.name) is not self._pool(second.name):
             return super().insert_pair(first, second)
-        one, other = self._run(first.name, _Line.insert, [first, second], [first.name, second.name])
+        one, other = self._run(first.name, _Connection.insert, [first, second], [first.name, second.name])
         return one, other
 
     def insert_and_read(self, write: Write, other: str) -> Found:
         if self._pool(write.name) is not self._pool(other):
             return super().insert_and_read(write, other)
-        existing, value = self._run(other, _Line.insert, [write], [write.name, other])
+        existing, value = self._run(other, _Connection.insert, [write], [write.name, other])
         return existing, value
 
     def read(self, name: str) -> Entry | None:
-        return self._run(name, _Line.read, name)
+        return self._run(name, _Connection.read, name)
 
     def replace(self, name: str, token: bytes, value: bytes, ttl: float) -> bool:
-        return self._run(name, _Line.swap, name, token, value, ttl)
+        return self._run(name, _Connection.swap, name, token, value, ttl)
 
     def replace_soon(self, name: str, token: bytes, value: bytes, ttl: float, then: Then) -> bool:
-        return len(value) <= _MAX_DEFERRED_BYTES and self._run(name, _Line.defer, name, token, value, ttl, then)
+        return len(value) <= _MAX_DEFERRED_BYTES and self._run(name, _Connection.defer, name, token, value, ttl, then)
 
     def delete(self, name: str, token: bytes) -> bool:
-        return self._run(name, _Line.swap, name, token, b"", None)
+        return self._run(name, _Connection.swap, name, token, b"", None)
 
     def collect(self) -> None:
         for pool in self._pools:
@@ -90,10 +90,10 @@ class MemcachedStore(Store):
     def check(self) -> list[Finding]:
         findings = [Finding("memcached keeps nothing over a restart: a retry after one runs again.", at_startup=False)]
         for pool in self._pools:
-            pool.run(_Line.read, "idem-check")
-            address = pool.run(lambda line: line.client.server)
+            pool.run(_Connection.read, "idem-check")
+            address = pool.run(lambda connection: connection.client.server)
             try:
-                settings = pool.run(lambda line: line.client.stats("settings"))
+                settings = pool.run(lambda connection: connection.client.stats("settings"))
             except (MemcacheClientError, MemcacheServerError):
                 settings = {}
             server = f"memcached at {address[0]}:{address[1]}" if isinstance(address, tuple) else address
@@ -104,7 +104,7 @@ class MemcachedStore(Store):
         for pool in self._pools:
             pool.close()
 
-    def _pool(self, name: str) -> Pool[_Line]:
+    def _pool(self, name: str) -> Pool[_Connection]:
         return self._pools[zlib.crc32(name.encode()) % len(self._pools)]
 
     def _run(self, name: str, operation: Callable[..., T], *args: object) -> T:
@@ -118,7 +118,7 @@ class MemcachedStore(Store):
             raise
 
 
-class _Line(Line):
+class _Connection(Connection):
     def __init__(self, address: Address, timeout: float, tls: ssl.SSLContext | None, claims: Claims) -> None:
         super().__init__()
         self.client = _connect(address, timeout, tls)
@@ -161,7 +161,7 @@ class _Line(Line):
         return Entry(item[0], math.inf if int(seconds) < 0 else int(seconds))
 
     def swap(self, name: str, token: bytes, value: bytes, ttl: float | None) -> bool:
-        self.settle()
+        self.read_owed_replies()
         # The loop is for a write under the same token, which may land between the two commands.
         for _ in range(5):
             if (cas_id := self._cas_id(name, token)) is None:
@@ -181,7 +181,7 @@ class _Line(Line):
         self.owed.append((then, (name, value)))
         return True
 
-    def settle(self) -> None:
+    def read_owed_replies(self) -> None:
         self._fetch([])  # With nothing owed, this sends nothing.
 
     def close(self) -> None:

@@ -16,14 +16,14 @@ from typing import Any, Generic, TypeVar
 from .base import StoreFullError, Then, ValueTooLargeError
 
 
-class Line:
+class Connection:
     """One connection. It is never reopened, so what was learnt on it is true of one server process."""
 
     def __init__(self) -> None:
         #: Who has yet to hear of a write, oldest first, and what it takes to tell whether that write landed.
         self.owed: deque[tuple[Then, Any]] = deque()
 
-    def settle(self) -> object:
+    def read_owed_replies(self) -> object:
         """Find out what became of the owed writes, and :meth:`tell`."""
 
     def tell(self, landed: bool) -> None:
@@ -36,46 +36,46 @@ class Line:
                 telling.callback(self.tell, False)
 
 
-L = TypeVar("L", bound=Line)
+C = TypeVar("C", bound=Connection)
 
 # A child of fork must neither use nor close its parent's connections, so this keeps them from being collected.
-_inherited: list[Line] = []
+_inherited: list[Connection] = []
 
 
-class Pool(Generic[L]):
-    """The idle lines to one server, by process id.
+class Pool(Generic[C]):
+    """The idle connections to one server, by process id.
 
-    :param is_gone: Whether an error shows that the server has restarted, failed over or vanished. All idle lines are
-        then dropped, since each would cost a request.
+    :param is_gone: Whether an error shows that the server has restarted, failed over or vanished. All idle connections
+        are then dropped, since each would cost a request.
     """
 
-    def __init__(self, connect: Callable[..., L], is_gone: Callable[[BaseException], bool], max_idle: int = 32) -> None:
+    def __init__(self, connect: Callable[..., C], is_gone: Callable[[BaseException], bool], max_idle: int = 32) -> None:
         self._connect = connect
         self._is_gone = is_gone
         self._max_idle = max_idle
-        self._idle: dict[int, list[L]] = defaultdict(list)
+        self._idle: dict[int, list[C]] = defaultdict(list)
         # Not at exit, when the keeper still has replies to collect.
         weakref.finalize(self, _abandon, self._idle).atexit = False
 
     def run(self, operation: Callable[..., Any], *args: object, **connect_options: object) -> Any:
-        """Call ``operation(line, *args)``. If an idle line proves dead, the call is repeated on a new one."""
+        """Call ``operation(connection, *args)``. If an idle connection proves dead, repeat the call on a new one."""
         try:
-            line = self._idle[os.getpid()].pop()
+            connection = self._idle[os.getpid()].pop()
         except IndexError:
             pass
         else:
             try:
-                return self.use(line, operation, args)
+                return self.use(connection, operation, args)
             except Exception as error:
                 if is_a(error, "TimeoutError") or not self._is_gone(error):
                     raise
         return self.use(self._connect(**connect_options), operation, args)
 
-    def use(self, line: L, operation: Callable[..., Any], args: tuple[object, ...] = ()) -> Any:
-        """Call ``operation(line, *args)``, and then keep the line or close it."""
+    def use(self, connection: C, operation: Callable[..., Any], args: tuple[object, ...] = ()) -> Any:
+        """Call ``operation(connection, *args)``, and then keep the connection or close it."""
         is_sound = True
         try:
-            return operation(line, *args)
+            return operation(connection, *args)
         except BaseException as error:
             # After any other error a reply may be on its way, which the next call would take for its own.
             is_sound = isinstance(error, (StoreFullError, ValueTooLargeError))
@@ -84,35 +84,35 @@ class Pool(Generic[L]):
             raise
         finally:
             idle = self._idle[os.getpid()]
-            # A line that is owed a reply stays even in a full pool, until the reply is collected.
-            if is_sound and (line.owed or len(idle) < self._max_idle):
-                idle.append(line)
+            # A connection that is owed a reply stays even in a full pool, until the reply is collected.
+            if is_sound and (connection.owed or len(idle) < self._max_idle):
+                idle.append(connection)
             else:
-                line.close()
+                connection.close()
 
     def collect(self) -> None:
         idle = self._idle[os.getpid()]
-        for line in idle.copy():
-            if line.owed:
+        for connection in idle.copy():
+            if connection.owed:
                 with suppress(Exception):
-                    idle.remove(line)  # This raises if a call has taken the line meanwhile.
-                    self.use(line, type(line).settle)
+                    idle.remove(connection)  # This raises if a call has taken the connection meanwhile.
+                    self.use(connection, type(connection).read_owed_replies)
 
     def close(self) -> None:
         self.collect()
         _close_idle(self._idle)
 
 
-def _close_idle(by_process: dict[int, list[L]]) -> None:
+def _close_idle(by_process: dict[int, list[C]]) -> None:
     with suppress(IndexError):
         while True:
             by_process[os.getpid()].pop().close()
 
 
-def _abandon(by_process: dict[int, list[L]]) -> None:
+def _abandon(by_process: dict[int, list[C]]) -> None:
     _close_idle(by_process)
-    for lines in by_process.values():
-        _inherited.extend(lines)
+    for connections in by_process.values():
+        _inherited.extend(connections)
 
 
 def is_a(error: BaseException, *names: str) -> bool:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .base import HORIZON, Appointment, Entry, Finding, Found, Store, StoreFullError, Write, appointments_in
-from .pool import Line, Pool
+from .pool import Connection, Pool
 from .summary import TOKEN_BYTES
 
 T = TypeVar("T")
@@ -129,11 +129,11 @@ class SQLiteStore(Store):
             raise
 
 
-class _Line(sqlite3.Connection, Line):
+class _SQLiteConnection(sqlite3.Connection, Connection):
     owed = deque()  # noqa: RUF012  # Always empty: no write is deferred.
 
 
-def _insert(connection: _Line, name: str, value: bytes, ttl: float) -> bytes | None:
+def _insert(connection: _SQLiteConnection, name: str, value: bytes, ttl: float) -> bytes | None:
     while True:
         now = time.time()
         # Reading first keeps replays clear of the write lock, and working on a full disk.
@@ -144,7 +144,7 @@ def _insert(connection: _Line, name: str, value: bytes, ttl: float) -> bytes | N
             return None
 
 
-def _insert_pair(connection: _Line, first: Write, second: Write) -> Found:
+def _insert_pair(connection: _SQLiteConnection, first: Write, second: Write) -> Found:
     """In one commit, which is most of what a write costs."""
     now = time.time()
     if rows := _rows(connection, _READ, first.name, now):
@@ -158,15 +158,15 @@ def _insert_pair(connection: _Line, first: Write, second: Write) -> Found:
     return None if one == first.value else one, None if other == second.value else other
 
 
-def _rows(connection: _Line, statement: str, *parameters: object) -> list[Any]:
+def _rows(connection: _SQLiteConnection, statement: str, *parameters: object) -> list[Any]:
     return connection.execute(statement, parameters).fetchall()
 
 
-def _change(connection: _Line, statement: str, *parameters: object) -> int:
+def _change(connection: _SQLiteConnection, statement: str, *parameters: object) -> int:
     return connection.execute(statement, parameters).rowcount
 
 
-def _empty_log(connection: _Line, timeout: float) -> None:
+def _empty_log(connection: _SQLiteConnection, timeout: float) -> None:
     """SQLite reuses its log only after a checkpoint that no write overtook, and steady writers leave it none."""
     # Writers wait while this does, so it must not wait long for a reader.
     connection.executescript(
@@ -174,9 +174,11 @@ def _empty_log(connection: _Line, timeout: float) -> None:
     )
 
 
-def _connect(path: Path, timeout: float, fsync: bool) -> _Line:
+def _connect(path: Path, timeout: float, fsync: bool) -> _SQLiteConnection:
     path.parent.mkdir(parents=True, exist_ok=True)
-    connection = sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False, factory=_Line)
+    connection = sqlite3.connect(
+        path, timeout=timeout, isolation_level=None, check_same_thread=False, factory=_SQLiteConnection
+    )
     try:
         # Not by opening the file ourselves: closing any descriptor drops all of this process's locks on it.
         if path.stat().st_size == 0:
@@ -191,7 +193,7 @@ def _connect(path: Path, timeout: float, fsync: bool) -> _Line:
 
 def _read_alone(path: Path, name: str, now: float) -> list[Any]:
     """A connection that shuts all others out keeps the log's index in memory, so it needs no room on the disk."""
-    with closing(sqlite3.connect(path, timeout=0, factory=_Line)) as connection:
+    with closing(sqlite3.connect(path, timeout=0, factory=_SQLiteConnection)) as connection:
         connection.execute("PRAGMA locking_mode = EXCLUSIVE").fetchall()
         return _rows(connection, _READ, name, now)
 

@@ -14,8 +14,9 @@ UNWATCHED = DatabaseWrites()
 def watch_writes(find: Callable[[], DatabaseWrites | None] | None = None) -> DatabaseWrites:
     """Start watching this thread or task, until the result is closed.
 
-    :param find: Gives the work that the calling thread was handed, as by ``flask.copy_current_request_context``, which
-        copies no context variable. It is asked at each SQL statement, so every run should pass the same function.
+    :param find: Gives the ``DatabaseWrites`` of the run that the calling thread was handed, as by
+        ``flask.copy_current_request_context``, which copies no context variable. ``find`` is called at each SQL
+        statement, so every run should pass the same function.
     """
     return _watcher()(find) if "sqlalchemy" in sys.modules else UNWATCHED
 

@@ -257,7 +257,7 @@ class Promises:
             f"step {expected.position}",
             CODEC,
             function="",
-            spell=lambda call: b"",
+            canonical_json=lambda call: b"",
             repeat_for=REPEAT_SECONDS if kind == "repeatable" else None,
             transaction=kind == "transaction",
         )

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from flask_idem.stores import MemcachedStore, RedisStore, Write
-from flask_idem.stores.pool import Line
+from flask_idem.stores.pool import Connection
 from tests.support.processes import wait_until
 from tests.support.proxy import Proxy
 from tests.support.servers import MemcachedServer, RedisServer
@@ -83,7 +83,7 @@ def test_a_write_after_a_restart_spares_a_successor(remote):
 def owe_on_many_connections(store, count, monkeypatch):
     """Each write is sent while the others hold their connections."""
     names, together = [f"many:{number}" for number in range(count)], threading.Barrier(count, timeout=60)
-    init = Line.__init__
+    init = Connection.__init__
 
     def wait_for_the_others(line):
         init(line)
@@ -93,7 +93,7 @@ def owe_on_many_connections(store, count, monkeypatch):
         store.insert(name, CLAIM, 60)
     store.close()
     with monkeypatch.context() as patch, ThreadPoolExecutor(count) as threads:
-        patch.setattr(Line, "__init__", wait_for_the_others)
+        patch.setattr(Connection, "__init__", wait_for_the_others)
         return list(threads.map(lambda name: finish_soon(store, name), names))
 
 
@@ -112,7 +112,7 @@ def test_a_server_that_stays_silent_is_waited_for_once(remote, monkeypatch):
         waits.append(line)
         raise TimeoutError
 
-    monkeypatch.setattr(kind, "settle", time_out)
+    monkeypatch.setattr(kind, "read_owed_replies", time_out)
     remote.store.collect()
     assert (told, len(waits)) == ([[False]] * 3, 1)
 

@@ -13,9 +13,9 @@ from msgspec import Raw
 
 from ..digests import digest
 from ..errors import ConfigurationError
+from .canonical_json import Canonicaliser, OlderCanonicaliser, by_class, encode, refuse
 from .results import UNFIT
 from .shapes import signature_of
-from .spelling import OlderSpeller, Speller, by_class, encode, refuse
 
 _MAX_SHOWN_KEY = 255
 _NULL = Raw(b"null")
@@ -49,15 +49,15 @@ class Arguments:
         self._strict = strict
         self._name = name
         self._key = key
-        self._spelled_defaults = {kind: self._spell_defaults(kind()) for kind in (Speller, OlderSpeller)}
+        self._defaults_json = {kind: self._encode_defaults(kind()) for kind in (Canonicaliser, OlderCanonicaliser)}
 
-    def _spell_defaults(self, speller: Speller) -> dict[str, Raw]:
-        spelled = {}
+    def _encode_defaults(self, canonicaliser: Canonicaliser) -> dict[str, Raw]:
+        encoded = {}
         for name, parameter in self.signature.parameters.items():
             if parameter.default is not parameter.empty:
                 with suppress(ConfigurationError):
-                    spelled[name] = self._spelled(parameter.default, name, speller)
-        return spelled
+                    encoded[name] = self._value_json(parameter.default, name, canonicaliser)
+        return encoded
 
     def check_order(self, option: str, function: Any) -> None:
         """That function is given the arguments by position, so a name in another place would get another's value."""
@@ -90,7 +90,7 @@ class Arguments:
         return None
 
     def passed_to(self, function: Callable[..., Any], call: partial[Any]) -> Any:
-        """Call another function with this call's arguments, in one spelling: by position, and with the defaults."""
+        """Call another function with this call's arguments, always in one way: by position, and with the defaults."""
         if values := self._in_order(call):
             return function(*values)
         if (bound := self._bind(call)) is None:
@@ -104,37 +104,39 @@ class Arguments:
         compared = self._ask(fingerprint, call, "fingerprint=")
         has_fingerprint = callable(fingerprint) or (fingerprint is not False and self._key is not None)
 
-        def identity_by(speller: Speller) -> Identity:
-            spelled_key, shown = self._whole_call(call, speller) if key is _NOT_ASKED else self._chosen(key, speller)
+        def identity_by(canonicaliser: Canonicaliser) -> Identity:
+            key_json, shown = (
+                self._whole_call(call, canonicaliser) if key is _NOT_ASKED else self._chosen(key, canonicaliser)
+            )
             if not (shown.isprintable() and 0 < len(shown) <= _MAX_SHOWN_KEY):
-                shown = digest(spelled_key).hex()[:32]
+                shown = digest(key_json).hex()[:32]
             return Identity(
-                spelled_key, shown, digest(self._spell(call, compared, speller)) if has_fingerprint else b""
+                key_json, shown, digest(self._call_json(call, compared, canonicaliser)) if has_fingerprint else b""
             )
 
-        speller = Speller()
-        identity = identity_by(speller)
-        if speller.has_met_fields:
+        canonicaliser = Canonicaliser()
+        identity = identity_by(canonicaliser)
+        if canonicaliser.has_met_fields:
             with suppress(ConfigurationError):  # 0.3.0 stored nothing for a call that it refused.
-                if (older := identity_by(OlderSpeller())) != identity:
+                if (older := identity_by(OlderCanonicaliser())) != identity:
                     return identity._replace(older=older)
         return identity
 
-    def spell(self, call: partial[Any], fingerprint: object, *, older: bool = False) -> bytes:
+    def canonical_json(self, call: partial[Any], fingerprint: object, *, older: bool = False) -> bytes:
         """What two calls must have in common to be the same, as JSON.
 
-        With ``older``, as 0.3.0 spelled it. A call that 0.3.0 would have refused has only its present spelling.
+        With ``older``, the JSON that 0.3.0 made. A call that 0.3.0 would have refused gets the present JSON.
         """
         compared = self._ask(fingerprint, call, "fingerprint=")
         if older:
             with suppress(ConfigurationError):
-                return self._spell(call, compared, OlderSpeller())
-        return self._spell(call, compared, Speller())
+                return self._call_json(call, compared, OlderCanonicaliser())
+        return self._call_json(call, compared, Canonicaliser())
 
-    def _spell(self, call: partial[Any], compared: object, speller: Speller) -> bytes:
+    def _call_json(self, call: partial[Any], compared: object, canonicaliser: Canonicaliser) -> bytes:
         if compared is _NOT_ASKED:
-            return encode(self._given(call, speller))
-        return bytes(self._spelled(compared, "fingerprint=", speller))
+            return encode(self._given(call, canonicaliser))
+        return bytes(self._value_json(compared, "fingerprint=", canonicaliser))
 
     def _ask(self, function: object, call: partial[Any], option: str) -> object:
         """What the option's function returns for this call, or ``_NOT_ASKED`` if the option is no function."""
@@ -146,23 +148,23 @@ class Arguments:
         except TypeError as error:
             raise self._refusal(f"Its {option} function is given all of its arguments, and failed: {error}") from error
 
-    def _whole_call(self, call: partial[Any], speller: Speller) -> tuple[bytes, str]:
-        given = self._given(call, speller)
+    def _whole_call(self, call: partial[Any], canonicaliser: Canonicaliser) -> tuple[bytes, str]:
+        given = self._given(call, canonicaliser)
         if missing := [name for name, value in given.items() if value == _NULL]:
             raise self._refusal(f"Its argument {missing[0]!r} is None, and would be part of its key. Give it key=")
-        if not given and all(default == _NULL for default in self._spelled_defaults[type(speller)].values()):
+        if not given and all(default == _NULL for default in self._defaults_json[type(canonicaliser)].values()):
             raise self._refusal("It has no arguments to make its key of. Give it key=")
         return encode(given), ""  # Never shown: any argument may be a secret.
 
-    def _chosen(self, key: object, speller: Speller) -> tuple[bytes, str]:
-        plain = _decode(self._spelled(key, "key=", speller))
+    def _chosen(self, key: object, canonicaliser: Canonicaliser) -> tuple[bytes, str]:
+        plain = _decode(self._value_json(key, "key=", canonicaliser))
         try:
-            text = _as_text(plain, speller.classes_at_defaults)
+            text = _as_text(plain, canonicaliser.classes_at_defaults)
         except LookupError:
             raise self._refusal("Its key is or holds None or an empty value, which makes many calls one") from None
         return encode(text), text if isinstance(text, str) else encode(text).decode()
 
-    def _given(self, call: partial[Any], speller: Speller) -> dict[str, Raw]:
+    def _given(self, call: partial[Any], canonicaliser: Canonicaliser) -> dict[str, Raw]:
         """Without those at their defaults, so that a deploy can add an optional parameter and rename no key."""
         if values := self._in_order(call):
             arguments = dict(zip(self._names, values, strict=True))
@@ -170,8 +172,8 @@ class Arguments:
             arguments = bound.arguments
         else:
             return {
-                "*": self._spelled(list(call.args), "*", speller),
-                "**": self._spelled(call.keywords, "**", speller),
+                "*": self._value_json(list(call.args), "*", canonicaliser),
+                "**": self._value_json(call.keywords, "**", canonicaliser),
             }
         given = {}
         for name, value in arguments.items():
@@ -179,15 +181,15 @@ class Arguments:
             if parameter.kind is parameter.VAR_POSITIONAL:
                 value = list(value)  # If it can't be compared, the name of its class is stored.
             if value is not parameter.default:
-                spelled = self._spelled(value, name, speller)
-                if spelled != self._spelled_defaults[type(speller)].get(name):
-                    given[name] = spelled
+                encoded = self._value_json(value, name, canonicaliser)
+                if encoded != self._defaults_json[type(canonicaliser)].get(name):
+                    given[name] = encoded
         return given
 
-    def _spelled(self, value: object, source: str, speller: Speller) -> Raw:
+    def _value_json(self, value: object, source: str, canonicaliser: Canonicaliser) -> Raw:
         is_strict = self._strict or source == "fingerprint="
         try:
-            return Raw(encode(speller.plain(value, refuse if is_strict else by_class)))
+            return Raw(encode(canonicaliser.plain(value, refuse if is_strict else by_class)))
         except (*UNFIT, ArithmeticError) as error:
             if not is_strict:
                 return Raw(encode(by_class(value)))

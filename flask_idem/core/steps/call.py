@@ -139,7 +139,7 @@ class StepCall(Body):
 
     def _has_changed_arguments(self) -> bool:
         with suppress(Exception):  # The app's fingerprint function may miss what the step has taken out.
-            return hash_in(self.run.root, self.spec.spell(self.call)) != self.started.arguments
+            return hash_in(self.run.root, self.spec.canonical_json(self.call)) != self.started.arguments
         return True
 
 

@@ -44,7 +44,7 @@ def _has_same_arguments(step: StepCall, known: Step) -> bool:
     if known.arguments == step.started.arguments:
         return True
     is_format_3 = known.began is None
-    return is_format_3 and known.arguments == hash_in(step.run.root, step.spec.spell(step.call, older=True))
+    return is_format_3 and known.arguments == hash_in(step.run.root, step.spec.canonical_json(step.call, older=True))
 
 
 def recall(step: StepCall, known: Step, call: tuple[object, ...]) -> Any:

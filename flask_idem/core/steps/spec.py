@@ -15,9 +15,9 @@ REPEAT_SECONDS = 23 * 3600.0
 HASH_BYTES = 12
 
 
-class Speller(Protocol):
+class CallEncoder(Protocol):
     def __call__(self, call: partial[Any], *, older: bool = False) -> bytes:
-        """A call's arguments in one spelling, or in that of version 0.3.0. Empty where they are not compared."""
+        """A call's arguments as canonical JSON, that of 0.3.0 if ``older``. Empty where they are not compared."""
 
 
 class Spec(NamedTuple):
@@ -25,7 +25,7 @@ class Spec(NamedTuple):
     codec: Codec
     #: What tells it from other steps of its name: its function's qualified name, or a keyed call's key. May be empty.
     function: str | bytes
-    spell: Speller
+    canonical_json: CallEncoder
     #: For how many seconds after it first began it may run again. ``None`` unless it is repeatable.
     repeat_for: float | None = None
     #: For how many seconds after it first began its exceptions only postpone the run.

@@ -139,7 +139,7 @@ def _take_turn(run: Run, spec: Spec, call: partial[Any], action: Action) -> Flow
 def _take(run: Run, spec: Spec, call: partial[Any], action: Action) -> Flow:
     log = run.steps
     function = hash_in(run.root, spec.function)
-    arguments = hash_in(run.root, spec.spell(call))
+    arguments = hash_in(run.root, spec.canonical_json(call))
     this_call = spec.name, function, call.args, call.keywords, arguments
     has_left_a_saved_failure = log.has_left_a_saved_failure
     index = log.take_place(this_call) if spec.has_place else log.take_index(this_call, function)

@@ -13,7 +13,7 @@ from .clients import bounded_cluster
 
 
 class Cluster:
-    """Stands in for both a pool and its line."""
+    """Stands in for both a pool and its connection."""
 
     can_finish = False
 
@@ -31,11 +31,11 @@ class Cluster:
         client = self._client_of(os.getpid())
         name = command[3] if command[0] == "EVAL" else command[1]
         if wait:
-            # WAIT counts the writes of its own connection, so both go on a line of ours. That follows no redirect, so a
-            # cheap read first brings the client's map up to date.
+            # WAIT counts the writes of its own connection, so the write and WAIT share a RedisConnection. That
+            # follows no redirect, so a cheap read first brings the client's map of slots up to date.
             self.exchange([("PTTL", name)])
             pool = self._pool(client.get_node_from_key(name))
-            return list(pool.run(lambda line: line.exchange(commands)))
+            return list(pool.run(lambda connection: connection.exchange(commands)))
         try:
             # A client that is told the node does not send the command again after a timeout. Without get=True, it
             # would turn the reply to SET into a bool.

@@ -14,7 +14,7 @@ from urllib.parse import parse_qs
 from hiredis import pack_command
 
 from ..base import Appointment, Entry, Finding, Found, Store, StoreError, StoreFullError, Then, Write
-from ..pool import Line, Pool, is_a
+from ..pool import Connection, Pool, is_a
 from ..summary import TOKEN_BYTES, is_unfinished
 from .agenda import appointments_of, listing, scheduling, unscheduling
 from .checks import NO_SCRIPTS, QUESTIONS, ReplicaError, judge, refusal
@@ -79,7 +79,7 @@ class RedisStore(Store):
     def replace(self, name: str, token: bytes, value: bytes, ttl: float) -> bool:
         # Staging fails on a full server, where the plain script still works.
         if len(value) >= _LARGE and self.defers:
-            _, promoted = self._server.run(_Line.exchange, _staged(name, token, value, ttl))
+            _, promoted = self._server.run(RedisConnection.exchange, _staged(name, token, value, ttl))
             if promoted == 1:
                 return True
         replies = self._send(_replacement(name, token, value, ttl), *self._wait)
@@ -89,7 +89,9 @@ class RedisStore(Store):
     def replace_soon(self, name: str, token: bytes, value: bytes, ttl: float, then: Then) -> bool:
         if self.defers:
             write = name, token, value, ttl
-            self._server.run(_Line.defer, [_replacement(*write)] if len(value) < _LARGE else _staged(*write), then)
+            self._server.run(
+                RedisConnection.defer, [_replacement(*write)] if len(value) < _LARGE else _staged(*write), then
+            )
         return self.defers
 
     def delete(self, name: str, token: bytes) -> bool:
@@ -101,7 +103,7 @@ class RedisStore(Store):
 
     def scan(self, prefix: str, *, unfinished: bool = False) -> Iterator[tuple[str, Entry]]:
         for primary in self._primaries():
-            exchange = partial(primary.run, _Line.exchange)
+            exchange = partial(primary.run, RedisConnection.exchange)
             for names in batches(partial(primary.run, _call), prefix):
                 if unfinished:  # The first bytes show most records to be done, so their responses are not fetched.
                     heads = exchange([("GETRANGE", name, 0, _HEAD_BYTES) for name in names])
@@ -129,7 +131,7 @@ class RedisStore(Store):
         findings: list[Finding] = []
         for primary in self._primaries():
             try:
-                findings += judge(primary.run(_Line.exchange, QUESTIONS), self._is_cluster)
+                findings += judge(primary.run(RedisConnection.exchange, QUESTIONS), self._is_cluster)
             except ReplicaError as error:
                 findings.append(Finding(str(error)))
         return list(dict.fromkeys(findings))
@@ -154,39 +156,39 @@ class RedisStore(Store):
         if self._wait and replies[-1] < self._replicas:
             raise StoreError(f"Only {replies[-1]} of {self._replicas} Redis replicas confirmed the write.")
 
-    def _primaries(self) -> list[Pool[_Line]]:
+    def _primaries(self) -> list[Pool[RedisConnection]]:
         return self._server.primaries() if isinstance(self._server, Cluster) else [self._server]
 
 
-class _Line(Line):
+class RedisConnection(Connection):
     """One connection of redis-py or valkey-py."""
 
     def __init__(self, client: Any, timeout: float) -> None:
         super().__init__()
         #: This connection has been seen to run the script that ends a claim.
         self.can_finish = False
-        self._connection = connect(client, timeout)
+        self._raw = connect(client, timeout)
 
     def exchange(self, commands: Sequence[Command]) -> list[Any]:
         """The replies, after one wait. A refusal is returned as its exception."""
-        self._connection.send_packed_command([b"".join(map(pack_command, commands))], False)
-        return self.settle(len(commands))
+        self._raw.send_packed_command([b"".join(map(pack_command, commands))], False)
+        return self.read_owed_replies(len(commands))
 
     def defer(self, commands: list[Command], then: Then) -> None:
         """The write has landed if the last command answers 1."""
-        self._connection.send_packed_command(list(map(pack_command, commands)), False)
+        self._raw.send_packed_command(list(map(pack_command, commands)), False)
         if len(commands) > 1:
             # A large value is still leaving. If the worker died with a reply unread, the system would drop the rest.
-            self.settle()
+            self.read_owed_replies()
             self.owed.append((lambda landed: None, None))  # Nobody needs the reply to the SET that stages it.
         self.owed.append((then, None))
 
-    def settle(self, expected: int = 0) -> list[Any]:
+    def read_owed_replies(self, expected: int = 0) -> list[Any]:
         """Read the replies to the owed writes, which come first, and then return the ``expected`` ones."""
         replies = []
         for _ in range(len(self.owed) + expected):
             try:
-                reply = self._connection.read_response(True)
+                reply = self._raw.read_response(True)
             except Exception as error:
                 reply = refusal(error)
                 # Any refusal but a full server's may mean that the Redis user has lost the right to run scripts.
@@ -198,27 +200,28 @@ class _Line(Line):
         return replies
 
     def close(self) -> None:
-        self._connection.disconnect()
+        self._raw.disconnect()
         super().close()
 
 
-def _pool_to(client: Any, timeout: float) -> Pool[_Line]:
+def _pool_to(client: Any, timeout: float) -> Pool[RedisConnection]:
     return Pool(
-        partial(_Line, client, timeout), lambda error: is_a(error, "ConnectionError", "TimeoutError", "ReplicaError")
+        partial(RedisConnection, client, timeout),
+        lambda error: is_a(error, "ConnectionError", "TimeoutError", "ReplicaError"),
     )
 
 
-def _call(line: _Line, commands: Sequence[Command], claimed: str = "") -> list[Any]:
+def _call(connection: RedisConnection, commands: Sequence[Command], claimed: str = "") -> list[Any]:
     """The replies. A refusal is raised. ``claimed`` is a name that the commands claim."""
-    if claimed and not line.can_finish:
+    if claimed and not connection.can_finish:
         # No view may run whose response could not be recorded. No value has this token, so nothing is written.
-        [reply] = line.exchange([_replacement(claimed, b"-", b"", 1)])
+        [reply] = connection.exchange([_replacement(claimed, b"-", b"", 1)])
         if type(reply).__name__ in ("ResponseError", "NoPermissionError"):
             raise StoreError(NO_SCRIPTS.format(reply))
         if isinstance(reply, Exception):
             raise reply
-        line.can_finish = True
-    replies = line.exchange(commands)
+        connection.can_finish = True
+    replies = connection.exchange(commands)
     for reply in replies:
         if isinstance(reply, Exception):
             raise reply

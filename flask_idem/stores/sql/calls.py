@@ -19,8 +19,8 @@ import sqlalchemy as sa
 
 from ..base import StoreError, StoreFullError
 from ..pool import Pool
+from .connection import SQLConnection
 from .failures import FULL, LATE, LOST_A_RACE, means, wants_new_connection
-from .line import SQLLine
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ _TRUSTED_SECONDS = 30
 class Calls:
     _answered = 0.0
 
-    def __init__(self, connect: Callable[[], SQLLine], timeout: float) -> None:
+    def __init__(self, connect: Callable[[], SQLConnection], timeout: float) -> None:
         self._open = connect
         self._timeout = timeout
         self._turns: queue.SimpleQueue[None] = queue.SimpleQueue()  # A semaphore, at a tenth of the cost.
@@ -49,8 +49,8 @@ class Calls:
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.pool = Pool(self._connect, wants_new_connection, _MAX_CALLS)
 
-    def run(self, operation: Callable[[SQLLine], T], *, in_thread: bool = False) -> T:
-        """``in_thread`` is for an operation that uses the line's ``connection``, which keeps no deadline."""
+    def run(self, operation: Callable[[SQLConnection], T], *, in_thread: bool = False) -> T:
+        """``in_thread`` is for an operation that uses ``sa_connection``, which keeps no deadline."""
         deadline = self._take_turn()
         try:
             result: T = self.pool.run(self._ping_and_call, operation, deadline, in_thread, deadline=deadline)
@@ -60,7 +60,7 @@ class Calls:
             self._turns.put(None)
 
     def collect(self) -> None:
-        # This takes a turn, or a call might open a ninth connection. With no turn free, no line is idle.
+        # This takes a turn, or a call might open a ninth connection. With no turn free, no connection is idle.
         with suppress(queue.Empty):
             self._turns.get_nowait()
             try:
@@ -80,7 +80,7 @@ class Calls:
     def _deadline(self, began: float) -> float:
         return min(max(began, self._answered) + self._timeout, began + _PATIENCE * self._timeout)
 
-    def _connect(self, deadline: float) -> SQLLine:
+    def _connect(self, deadline: float) -> SQLConnection:
         job = self._start(self._open)
         try:
             return _result(job, deadline)
@@ -89,29 +89,33 @@ class Calls:
             job.add_done_callback(self._keep_late)
             raise
 
-    def _keep_late(self, job: Future[SQLLine]) -> None:
+    def _keep_late(self, job: Future[SQLConnection]) -> None:
         if job.exception() is None:
-            self.pool.use(job.result(), SQLLine.settle)
+            self.pool.use(job.result(), SQLConnection.read_owed_replies)
 
-    def _ping_and_call(self, line: SQLLine, operation: Callable[[SQLLine], T], deadline: float, in_thread: bool) -> T:
+    def _ping_and_call(
+        self, connection: SQLConnection, operation: Callable[[SQLConnection], T], deadline: float, in_thread: bool
+    ) -> T:
         """A firewall forgets idle connections without a word. A short ping leaves the call time to open another."""
         now = time.monotonic()
-        if now - line.last_used > _TRUSTED_SECONDS:
+        if now - connection.last_used > _TRUSTED_SECONDS:
             try:
-                self._call(line, SQLLine.ping, now + (deadline - now) / 4, in_thread=False)
+                self._call(connection, SQLConnection.ping, now + (deadline - now) / 4, in_thread=False)
             except TimeoutError as error:
                 raise ConnectionError("An idle connection did not answer.") from error
-        result = self._call(line, operation, deadline, in_thread)
-        line.last_used = time.monotonic()
+        result = self._call(connection, operation, deadline, in_thread)
+        connection.last_used = time.monotonic()
         return result
 
-    def _call(self, line: SQLLine, operation: Callable[[SQLLine], T], deadline: float, in_thread: bool) -> T:
-        line.start(deadline)
-        if line.keeps_deadline and not in_thread:
-            return _persist(operation, line, deadline)
-        line.job = self._start(lambda: _persist(operation, line, deadline))
-        result: T = _result(line.job, deadline)
-        line.job = None  # An idle connection should hold no response.
+    def _call(
+        self, connection: SQLConnection, operation: Callable[[SQLConnection], T], deadline: float, in_thread: bool
+    ) -> T:
+        connection.start(deadline)
+        if connection.keeps_deadline and not in_thread:
+            return _persist(operation, connection, deadline)
+        connection.job = self._start(lambda: _persist(operation, connection, deadline))
+        result: T = _result(connection.job, deadline)
+        connection.job = None  # An idle connection should hold no response.
         return result
 
     def _start(self, function: Callable[[], T]) -> Future[T]:
@@ -158,10 +162,10 @@ def _result(job: Future[T], deadline: float) -> T:
         raise TimeoutError(LATE) from None
 
 
-def _persist(operation: Callable[[SQLLine], T], line: SQLLine, deadline: float) -> T:
+def _persist(operation: Callable[[SQLConnection], T], connection: SQLConnection, deadline: float) -> T:
     while True:
         try:
-            return operation(line)
+            return operation(connection)
         except sa.exc.DBAPIError as error:
             is_late = time.monotonic() >= deadline
             if is_late and error.connection_invalidated:  # This is how PyMySQL gives up.

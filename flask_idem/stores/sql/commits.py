@@ -31,17 +31,17 @@ _COMMITS = re.compile(r"(^|;)\s*commit\b", re.IGNORECASE)
 
 # Several, where a view calls a function that has a claim of its own. Its writes are the view's too.
 _watches: ContextVar[tuple[Watch, ...]] = ContextVar("flask_idem.commits", default=())
-_is_own_work = ContextVar("flask_idem.own_work", default=False)
-# The open watches whose runs may be handed to another thread, and how such a thread finds its work.
+_is_own_statement = ContextVar("flask_idem.own_statement", default=False)
+# The open watches whose runs may be handed to another thread, and how such a thread finds its run's ``DatabaseWrites``.
 _shared: dict[Watch, Callable[[], DatabaseWrites | None]] = {}
 
 
 class Watch(DatabaseWrites):
     is_watched = True
-    #: From the claim on. What hooks committed before it is not the view's work.
+    #: True from the claim on. What hooks committed before the claim does not count among the run's writes.
     counting = False
-    #: Until the view returns. Later writes, such as an error handler's audit row, are not its work either, unless they
-    #: come from a session that it left with changes to flush.
+    #: True until the view returns. Later writes, such as an error handler's audit row, do not count, unless they
+    #: come from a session that the view left with changes to flush.
     in_view = True
     #: How many writes the run has really committed.
     seen = 0
@@ -74,15 +74,15 @@ class Watch(DatabaseWrites):
 @contextmanager
 def unwatched() -> Iterator[None]:
     """For the store's own statements on the app's connection."""
-    token = _is_own_work.set(True)
+    token = _is_own_statement.set(True)
     try:
         yield
     finally:
-        _is_own_work.reset(token)
+        _is_own_statement.reset(token)
 
 
 def _watching() -> tuple[Watch, ...]:
-    if _is_own_work.get():
+    if _is_own_statement.get():
         return ()
     watches = _watches.get()
     for find in set(_shared.values()):

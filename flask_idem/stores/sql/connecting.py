@@ -7,11 +7,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from .line import PyMySQLLine, SQLLine, disconnect
+from .connection import PyMySQLConnection, SQLConnection, disconnect
 from .statements import Statements
 
 
-def connect(model: sa.Engine, statements: Statements, missing: sa.Table | None, timeout: float) -> SQLLine:
+def connect(model: sa.Engine, statements: Statements, missing: sa.Table | None, timeout: float) -> SQLConnection:
     # A pool for each, since some kinds of pool hand one connection to every caller.
     connection = sa.create_engine(model.url, pool=model.pool.recreate(), hide_parameters=True).connect()
     try:
@@ -30,12 +30,12 @@ def connect(model: sa.Engine, statements: Statements, missing: sa.Table | None, 
             _create(connection, missing)
         statements.learn(connection)
         if model.driver == "psycopg" and hasattr(select, "poll"):
-            from .libpq import PsycopgLine
+            from .libpq import PsycopgConnection
 
-            return PsycopgLine(connection, timeout)
+            return PsycopgConnection(connection, timeout)
         if model.driver == "pymysql" and hasattr(raw, "_read_timeout"):
-            return PyMySQLLine(connection, timeout)
-        return SQLLine(connection, timeout)
+            return PyMySQLConnection(connection, timeout)
+        return SQLConnection(connection, timeout)
     except BaseException:
         disconnect(connection)
         raise

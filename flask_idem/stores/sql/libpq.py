@@ -14,13 +14,13 @@ from psycopg.pq import ExecStatus, Format
 from psycopg.pq.abc import PGconn, PGresult
 
 from ..base import Then
+from .connection import SQLConnection
 from .direct import Direct
 from .failures import LATE, POOLER
-from .line import SQLLine
 from .statements import Row
 
 
-class PsycopgLine(SQLLine):
+class PsycopgConnection(SQLConnection):
     keeps_deadline = True
     link: _Libpq
 

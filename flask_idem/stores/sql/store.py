@@ -11,8 +11,8 @@ from sqlalchemy.orm import scoped_session
 from ..base import HORIZON, Appointment, Entry, Finding, Found, Store, Then, Write, appointments_in
 from .calls import Calls
 from .connecting import connect
+from .connection import SQLConnection
 from .engines import engine_from_url, engine_of, supported
-from .line import SQLLine
 from .statements import Statements
 from .table import define_table
 
@@ -89,28 +89,28 @@ class SQLAlchemyStore(Store):
         )
 
     def insert(self, name: str, value: bytes, ttl: float) -> bytes | None:
-        return self._calls().run(lambda line: self.statements.insert(line.link, Write(name, value, ttl)))[0]
+        return self._calls().run(lambda connection: self.statements.insert(connection.link, Write(name, value, ttl)))[0]
 
     def insert_pair(self, first: Write, second: Write) -> Found:
-        return self._calls().run(lambda line: self.statements.insert(line.link, first, second))
+        return self._calls().run(lambda connection: self.statements.insert(connection.link, first, second))
 
     def read(self, name: str) -> Entry | None:
-        return self._calls().run(lambda line: self.statements.read(line.link, name))
+        return self._calls().run(lambda connection: self.statements.read(connection.link, name))
 
     def read_pair(self, name: str, other: str) -> Found:
         """The values under two names, in one round trip.
 
         :meta private:
         """
-        return self._calls().run(lambda line: self.statements.read_pair(line.link, name, other))
+        return self._calls().run(lambda connection: self.statements.read_pair(connection.link, name, other))
 
     def replace(self, name: str, token: bytes, value: bytes, ttl: float) -> bool:
-        return self._calls().run(lambda line: self.statements.replace(line.link, name, token, value, ttl))
+        return self._calls().run(lambda connection: self.statements.replace(connection.link, name, token, value, ttl))
 
     def replace_soon(self, name: str, token: bytes, value: bytes, ttl: float, then: Then) -> bool:
         sql = self.statements
         return self.defers and self._calls().run(
-            lambda line: line.defer(sql.update, sql.row(name, value, ttl, token), then)
+            lambda connection: connection.defer(sql.update, sql.row(name, value, ttl, token), then)
         )
 
     def collect(self) -> None:
@@ -118,11 +118,11 @@ class SQLAlchemyStore(Store):
             calls.collect()
 
     def delete(self, name: str, token: bytes) -> bool:
-        return self._calls().run(lambda line: self.statements.delete(line.link, name, token))
+        return self._calls().run(lambda connection: self.statements.delete(connection.link, name, token))
 
     def scan(self, prefix: str, *, unfinished: bool = False) -> Iterator[tuple[str, Entry]]:
-        def read_page(line: SQLLine) -> Any:
-            return self.statements.read_page(line.connection, prefix, after, unfinished)
+        def read_page(connection: SQLConnection) -> Any:
+            return self.statements.read_page(connection.sa_connection, prefix, after, unfinished)
 
         after = prefix
         while after is not None:
@@ -133,13 +133,17 @@ class SQLAlchemyStore(Store):
         return self.scan(prefix, unfinished=True)
 
     def appointments(self, agenda: str, start: float, end: float, limit: int | None = None) -> list[Appointment]:
-        def read(line: SQLLine) -> list[tuple[str, Entry]]:
-            return self.statements.read_expiring(line.connection, agenda, HORIZON + start, HORIZON + end, limit)
+        def read(connection: SQLConnection) -> list[tuple[str, Entry]]:
+            return self.statements.read_expiring(
+                connection.sa_connection, agenda, HORIZON + start, HORIZON + end, limit
+            )
 
         return list(appointments_in(agenda, self._calls().run(read, in_thread=True)))
 
     def purge(self, limit: int) -> int:
-        return self._calls().run(lambda line: self.statements.purge(line.connection, limit), in_thread=True)
+        return self._calls().run(
+            lambda connection: self.statements.purge(connection.sa_connection, limit), in_thread=True
+        )
 
     def check(self) -> list[Finding]:
         super().check()
@@ -162,17 +166,17 @@ class SQLAlchemyStore(Store):
         if self.session is not None:
             self.session.commit() if commit else self.session.rollback()
 
-    def _findings(self, line: SQLLine) -> list[Finding]:
+    def _findings(self, connection: SQLConnection) -> list[Finding]:
         findings = []
-        if obstacle := self.statements.obstacle(line.link):
+        if obstacle := self.statements.obstacle(connection.link):
             findings.append(Finding(obstacle))
         if self.statements.max_value_bytes < 2**20 + 2**16:
             findings.append(Finding("max_allowed_packet is too low for a response of 1 MiB. Set it to 16M.", False))
-        if self.engine.name == "postgresql" and line.link.execute(_COMMITS_LAZILY, {}).fetchall()[0][0]:
+        if self.engine.name == "postgresql" and connection.link.execute(_COMMITS_LAZILY, {}).fetchall()[0][0]:
             message = "PostgreSQL has synchronous_commit=off, so a crash forgets recent keys. Set it to on."
             findings.append(Finding(message, at_startup=False))
-        if self.session is not None and line.note:
-            findings.append(Finding(line.note, at_startup=False, is_problem=False))
+        if self.session is not None and connection.note:
+            findings.append(Finding(connection.note, at_startup=False, is_problem=False))
         return findings
 
     def _find_engine(self) -> sa.Engine:

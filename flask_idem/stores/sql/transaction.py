@@ -36,7 +36,7 @@ class Transaction(Store):
     _was_idle = True
     #: No transaction begins any more.
     over = False
-    #: What rolled back the session's work from before the gate. No run may go on without that work.
+    #: The error that rolled back the session's writes from before the gate. No run may go on without those writes.
     _spoiled_by: BaseException | None = None
 
     def __init__(self, store: SQLAlchemyStore, session: Session, watch: Watch, on_foreign: Callable[[], None]) -> None:
@@ -125,7 +125,7 @@ class Transaction(Store):
             self.joined = self.connection = None
             if joined is None:
                 return
-            if not self._was_idle:  # A name that is given back before the run takes the hooks' work with it.
+            if not self._was_idle:  # Giving a name back before the run also rolls back the hooks' writes.
                 self._spoiled_by = KeyBusyError()
             try:
                 with _naming_the_pooler():

@@ -1,4 +1,4 @@
-"""A value as JSON, with one spelling for values that count as the same. Stored names come from these bytes."""
+"""A value as canonical JSON: values that count as the same give the same bytes. Stored names come from these bytes."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ _CONSTANT_FACTORIES: tuple[Any, ...] = (
 _UNROUNDED = decimal.Context(decimal.MAX_PREC, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
 
 
-class Speller:
-    """Spells the values of one call."""
+class Canonicaliser:
+    """Puts the values of one call into their canonical form."""
 
-    #: Whether one of them held an instance with fields. Only then can ``OlderSpeller`` give other bytes.
+    #: Whether any value held an instance with fields. Only then can ``OlderCanonicaliser`` give other bytes.
     has_met_fields = False
-    #: The names of the classes of those instances that hold something, but are spelled with no field.
+    #: The names of the classes of instances that hold something, but whose fields are all left out as defaults.
     classes_at_defaults: frozenset[str] = frozenset()
 
     def plain(self, value: Any, other: Other) -> Any:
@@ -105,11 +105,11 @@ class Speller:
         return plain if isinstance(plain, str) else encode(plain).decode()
 
     def _instance(self, instance: Any, values: dict[str, Any], other: Other) -> dict[str, Any]:
-        """With its class, since Created(7) is not Deleted(7).
+        """An instance's fields under the name of its class, since Created(7) is not Deleted(7).
 
         A field at its constant default is left out, so that a deploy can add one, unless a model says that it was set.
         A model also lists which of its remaining optional fields were set and which were not. 0.3.0 wrote no such
-        lists, so a model that has one is never taken for another that 0.3.0 spelled.
+        lists, so the JSON of a model that has one never equals what 0.3.0 stored for another model.
         """
         kind: Any = type(instance)
         defaults = defaults_of(kind)
@@ -117,22 +117,22 @@ class Speller:
         fields = {}
         for name, value in values.items():
             default = defaults.get(name) if name not in were_set else None
-            # This comes before the spelling, which a default such as msgspec.UNSET does not have.
+            # Check identity before encoding, since a default such as msgspec.UNSET has no JSON.
             if default is not None and default.factory is None and value is default.value:
                 continue
             plain = self.plain(value, other)
-            if default is None or encode(plain) != self._spelled_default(default, other):
+            if default is None or encode(plain) != self._default_json(default, other):
                 fields[name] = plain
         if not fields and any(value is not None for value in values.values()):
             self.classes_at_defaults |= {kind.__name__}
-        spelled: dict[str, Any] = {kind.__name__: fields}
+        canonical: dict[str, Any] = {kind.__name__: fields}
         if is_model(kind):
             for name in sorted(fields.keys() & defaults.keys()):
-                spelled.setdefault(".set" if name in were_set else ".unset", []).append(name)
-        return spelled
+                canonical.setdefault(".set" if name in were_set else ".unset", []).append(name)
+        return canonical
 
-    def _spelled_default(self, default: Default, other: Other) -> bytes | None:
-        """``None`` where the default is not known to be constant, or has no spelling."""
+    def _default_json(self, default: Default, other: Other) -> bytes | None:
+        """``None`` where the default is not known to be constant, or has no JSON."""
         factory = get_origin(default.factory) or default.factory
         if factory is None:
             with suppress(*UNFIT, ArithmeticError):
@@ -144,8 +144,8 @@ class Speller:
         return None
 
 
-class OlderSpeller(Speller):
-    """The spelling of 0.3.0 and before, to find what they stored: every field counts, and only by its value."""
+class OlderCanonicaliser(Canonicaliser):
+    """The canonical form of 0.3.0 and before, to find what they stored: every field counts, and only by its value."""
 
     def _instance(self, instance: Any, values: dict[str, Any], other: Other) -> dict[str, Any]:
         return {type(instance).__name__: self.plain(values, other)}

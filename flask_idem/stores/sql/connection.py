@@ -10,14 +10,14 @@ from typing import Any
 import sqlalchemy as sa
 
 from ..base import Then
-from ..pool import Line
+from ..pool import Connection
 from .direct import Link, link_to
 from .statements import Row
 
 _PING = sa.text("SELECT 1")
 
 
-class SQLLine(Line):
+class SQLConnection(Connection):
     #: The driver gives up at the deadline by itself, so a call on :attr:`link` needs no thread.
     keeps_deadline = False
     #: For ``flask idem check`` to print.
@@ -27,7 +27,7 @@ class SQLLine(Line):
 
     def __init__(self, connection: sa.Connection, timeout: float) -> None:
         super().__init__()
-        self.connection = connection
+        self.sa_connection = connection
         self.link: Link = link_to(connection)
         self._raw: Any = connection.connection.dbapi_connection
         self._timeout = timeout
@@ -39,7 +39,7 @@ class SQLLine(Line):
     def ping(self) -> None:
         self.link.execute(_PING, {}).fetchall()
 
-    def settle(self) -> None:
+    def read_owed_replies(self) -> None:
         self.start(time.monotonic() + self._timeout)
 
     def defer(self, statement: Any, row: Row, then: Then) -> bool:
@@ -48,13 +48,13 @@ class SQLLine(Line):
 
     def close(self) -> None:
         if self.job is None:
-            disconnect(self.connection)
+            disconnect(self.sa_connection)
         else:
-            self.job.add_done_callback(lambda job: disconnect(self.connection))
+            self.job.add_done_callback(lambda job: disconnect(self.sa_connection))
         super().close()
 
 
-class PyMySQLLine(SQLLine):
+class PyMySQLConnection(SQLConnection):
     keeps_deadline = True
 
     def start(self, deadline: float) -> None:
