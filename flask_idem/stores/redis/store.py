@@ -1,4 +1,4 @@
-"""The store's operations as Redis commands, on connections of its own."""
+"""The store's operations as Redis commands."""
 
 from __future__ import annotations
 
@@ -11,18 +11,15 @@ from itertools import compress
 from typing import Any
 from urllib.parse import parse_qs
 
-from hiredis import pack_command
-
-from ..base import Appointment, Entry, Finding, Found, Store, StoreError, StoreFullError, Then, Write
-from ..pool import Connection, Pool, is_a
+from ..base import Appointment, Entry, Finding, Found, Store, StoreError, Then, Write
+from ..pool import Pool
 from ..summary import TOKEN_BYTES, is_unfinished
 from .agenda import appointments_of, listing, scheduling, unscheduling
-from .checks import NO_SCRIPTS, QUESTIONS, ReplicaError, judge, refusal
-from .clients import client_from_url, connect
+from .checks import NO_SCRIPTS, QUESTIONS, ReplicaError, judge
+from .clients import client_from_url
 from .cluster import Cluster
+from .connection import Command, RedisConnection, pool_to
 from .scan import STAGED, batches, may_be_unfinished
-
-Command = tuple[Any, ...]
 
 # Scripts are sent whole every time. They are short, and so a restart, failover or SCRIPT FLUSH needs no handling.
 _IF_OWNED = f"#!lua flags=allow-oom\nif redis.call('GETRANGE',KEYS[1],0,{TOKEN_BYTES - 1})==ARGV[1] then "
@@ -57,8 +54,7 @@ class RedisStore(Store):
         if inspect.iscoroutinefunction(getattr(client, "execute_command", None)):
             raise TypeError("RedisStore can't use an asyncio client. Give it a URL, or a redis.Redis.")
         self._is_cluster = hasattr(client, "nodes_manager")
-        pool_to = partial(_pool_to, timeout=timeout)
-        self._server = Cluster(client, timeout, pool_to) if self._is_cluster else pool_to(client)
+        self._server = Cluster(client, timeout) if self._is_cluster else pool_to(client, timeout)
         self._replicas = wait_for_replicas
         #: What follows each write that the replicas must confirm.
         self._wait = [("WAIT", wait_for_replicas, math.ceil(timeout * 800))] if wait_for_replicas else []
@@ -143,7 +139,7 @@ class RedisStore(Store):
         replies: list[Any] = self._server.run(_call, commands)
         return replies
 
-    def _insert(self, writes: list[Any], *reads: Command) -> Found:
+    def _insert(self, writes: Sequence[tuple[str, bytes, float]], *reads: Command) -> Found:
         commands = []
         for name, value, ttl in writes:
             commands.append(("SET", name, value, b"NX", b"GET", b"PX", math.ceil(ttl * 1000)))
@@ -160,58 +156,7 @@ class RedisStore(Store):
         return self._server.primaries() if isinstance(self._server, Cluster) else [self._server]
 
 
-class RedisConnection(Connection):
-    """One connection of redis-py or valkey-py."""
-
-    def __init__(self, client: Any, timeout: float) -> None:
-        super().__init__()
-        #: This connection has been seen to run the script that ends a claim.
-        self.can_finish = False
-        self._raw = connect(client, timeout)
-
-    def exchange(self, commands: Sequence[Command]) -> list[Any]:
-        """The replies, after one wait. A refusal is returned as its exception."""
-        self._raw.send_packed_command([b"".join(map(pack_command, commands))], False)
-        return self.read_owed_replies(len(commands))
-
-    def defer(self, commands: list[Command], then: Then) -> None:
-        """The write has landed if the last command answers 1."""
-        self._raw.send_packed_command(list(map(pack_command, commands)), False)
-        if len(commands) > 1:
-            # A large value is still leaving. If the worker died with a reply unread, the system would drop the rest.
-            self.read_owed_replies()
-            self.owed.append((lambda landed: None, None))  # Nobody needs the reply to the SET that stages it.
-        self.owed.append((then, None))
-
-    def read_owed_replies(self, expected: int = 0) -> list[Any]:
-        """Read the replies to the owed writes, which come first, and then return the ``expected`` ones."""
-        replies = []
-        for _ in range(len(self.owed) + expected):
-            try:
-                reply = self._raw.read_response(True)
-            except Exception as error:
-                reply = refusal(error)
-                # Any refusal but a full server's may mean that the Redis user has lost the right to run scripts.
-                self.can_finish &= isinstance(reply, StoreFullError)
-            if self.owed:
-                self.tell(reply == 1)
-            else:
-                replies.append(reply)
-        return replies
-
-    def close(self) -> None:
-        self._raw.disconnect()
-        super().close()
-
-
-def _pool_to(client: Any, timeout: float) -> Pool[RedisConnection]:
-    return Pool(
-        partial(RedisConnection, client, timeout),
-        lambda error: is_a(error, "ConnectionError", "TimeoutError", "ReplicaError"),
-    )
-
-
-def _call(connection: RedisConnection, commands: Sequence[Command], claimed: str = "") -> list[Any]:
+def _call(connection: RedisConnection | Cluster, commands: Sequence[Command], claimed: str = "") -> list[Any]:
     """The replies. A refusal is raised. ``claimed`` is a name that the commands claim."""
     if claimed and not connection.can_finish:
         # No view may run whose response could not be recorded. No value has this token, so nothing is written.

@@ -1,0 +1,67 @@
+"""A connection of the store's own to one Redis server."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from hiredis import pack_command
+
+from ..base import StoreFullError, Then
+from ..pool import Connection, Pool, is_a
+from .checks import refusal
+from .clients import connect
+
+Command = tuple[Any, ...]
+
+
+class RedisConnection(Connection):
+    """One connection of redis-py or valkey-py."""
+
+    def __init__(self, client: Any, timeout: float) -> None:
+        super().__init__()
+        #: This connection has been seen to run the script that ends a claim.
+        self.can_finish = False
+        self._raw = connect(client, timeout)
+
+    def exchange(self, commands: Sequence[Command]) -> list[Any]:
+        """The replies, after one wait. A refusal is returned as its exception."""
+        self._raw.send_packed_command([b"".join(map(pack_command, commands))], False)
+        return self.read_owed_replies(len(commands))
+
+    def defer(self, commands: list[Command], then: Then) -> None:
+        """The write has landed if the last command answers 1."""
+        self._raw.send_packed_command(list(map(pack_command, commands)), False)
+        if len(commands) > 1:
+            # A large value is still leaving. If the worker died with a reply unread, the system would drop the rest.
+            self.read_owed_replies()
+            self.owed.append((lambda landed: None, None))  # Nobody needs the reply to the SET that stages it.
+        self.owed.append((then, None))
+
+    def read_owed_replies(self, expected: int = 0) -> list[Any]:
+        """Read the replies to the owed writes, which come first, and then return the ``expected`` ones."""
+        replies = []
+        for _ in range(len(self.owed) + expected):
+            try:
+                reply = self._raw.read_response(True)
+            except Exception as error:
+                reply = refusal(error)
+                # Any refusal but a full server's may mean that the Redis user has lost the right to run scripts.
+                self.can_finish &= isinstance(reply, StoreFullError)
+            if self.owed:
+                self.tell(reply == 1)
+            else:
+                replies.append(reply)
+        return replies
+
+    def close(self) -> None:
+        self._raw.disconnect()
+        super().close()
+
+
+def pool_to(client: Any, timeout: float) -> Pool[RedisConnection]:
+    return Pool(
+        partial(RedisConnection, client, timeout),
+        lambda error: is_a(error, "ConnectionError", "TimeoutError", "ReplicaError"),
+    )
