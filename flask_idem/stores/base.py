@@ -14,9 +14,9 @@ YEAR = 366 * 24 * 3600.0
 #: an index on expiry has the appointments in order, behind all other values.
 HORIZON = 25 * YEAR
 
-#: Hears whether a write that nobody waited for is known to have landed.
+#: The callback of a deferred write. It gets ``True`` if the write is known to have landed.
 Then = Callable[[bool], None]
-#: What was under each of two names.
+#: The values that were already under two names, with ``None`` for a name that was free.
 Found = tuple[bytes | None, bytes | None]
 
 

@@ -9,19 +9,19 @@ from .base import Store
 
 
 class DatabaseWrites:
-    """What one run does to the app's own databases. This plain one, for an app without SQLAlchemy, sees nothing."""
+    """What one run does to the app's own databases. This base class, for apps without SQLAlchemy, sees nothing."""
 
-    #: False for this plain one, so that a request can skip its empty methods.
+    #: False for the base class, so that a request can skip its empty methods.
     is_watched = False
     #: How many of the run's writes are committed, or will be with its claim.
     commits = 0
 
     def join(self, store: Store, on_obstacle: Callable[[str], None]) -> None:
-        """Have the claim in ``store`` commit with the run's writes. ``on_obstacle`` hears why it can't."""
+        """Have the claim in ``store`` commit with the run's writes. If it can't, ``on_obstacle`` gets the reason."""
         raise NotImplementedError
 
     def store_for(self, store: Store) -> Store:
-        """Where the claim's calls go."""
+        """The store for the claim's calls: the joined transaction if there is one, or else ``store``."""
         return store
 
     def begin(self) -> None:
@@ -34,11 +34,11 @@ class DatabaseWrites:
         """The run does something that no transaction could take back. :meth:`commit` then comes before its end."""
 
     def mark_for_rollback(self) -> bool:
-        """Have the run's writes rolled back, if they can be, and say so."""
+        """Have the run's writes rolled back, if they can be. Returns whether they will be."""
         return False
 
     def commit(self) -> None:
-        """Make what has been written to the claim last."""
+        """Commit the joined transaction, with the claim's writes in it."""
 
     def roll_back(self) -> None:
         """Winning the key failed half-way, so end the transaction now."""

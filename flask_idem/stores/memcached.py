@@ -25,7 +25,7 @@ Claims = dict[str, tuple[bytes, bytes, int]]
 _MAX_RELATIVE_TTL = 30 * 24 * 3600
 _MAX_TIMESTAMP = 2**31 - 1
 _MAX_CLAIMS = 10_000
-# A write that nobody waits for is confirmed by reading it back. A larger one would make that costly, and takes the
+# A deferred write is confirmed by reading it back. A larger value would make that costly, and takes the
 # server several reads, between which a retry can overtake it.
 _MAX_DEFERRED_BYTES = 8 * 1024
 _NO_CAS = "has CAS off, so no response can be recorded. Start it without -C."
@@ -130,8 +130,8 @@ class _Connection(Connection):
         """Add the values, and return what others have under ``names``. As a rule that takes one wait."""
         asked = next(_moments)
         for attempt in range(20):
-            # If a name is still absent, its add was refused in silence, or another's value has just gone. So later
-            # attempts hear the answer.
+            # If a name is still absent, its noreply add was refused, or a rival's value has just gone. So later
+            # attempts wait for the reply to add, which raises on a refusal.
             for name, value, ttl in writes:
                 self.client.add(name, value, self._expiry(ttl), noreply=attempt == 0)
             found = self._fetch(names)
@@ -139,7 +139,7 @@ class _Connection(Connection):
                 break
         else:
             raise StoreError("memcached neither takes the key nor has it.")
-        if len(self._claims) >= _MAX_CLAIMS:  # Most of them are pointers, or were never ended here.
+        if len(self._claims) >= _MAX_CLAIMS:  # Most entries are pointers, or claims that this process never ended.
             self._claims.clear()
         for name, value, _ in writes:
             current, cas_id = found[name]
@@ -191,14 +191,15 @@ class _Connection(Connection):
     def _cas_id(self, name: str, token: bytes) -> bytes | None:
         """The id of the present value, or of an earlier one, that begins with ``token``."""
         owner, cas_id, asked = self._claims.pop(name, (None, b"", 0))
-        # Ids start again when the server does. A connection that is older than the id proves that it has not.
+        # CAS ids start again when the server restarts. If this connection was opened before the id was read, the server
+        # has not restarted since.
         if owner == token and asked > self._opened:
             return cas_id
         current, cas_id = self._fetch([name]).get(name, (b"", b""))
         return cas_id if current.startswith(token) else None
 
     def _fetch(self, names: list[str]) -> dict[str, tuple[bytes, bytes]]:
-        """Values and their CAS ids. The owed writes are read back in the same breath."""
+        """Values and their CAS ids. The owed writes are read back in the same round trip."""
         try:
             found: dict[str, tuple[bytes, bytes]] = self.client.gets_many(names + [owed[1][0] for owed in self.owed])
         except MemcacheServerError as error:

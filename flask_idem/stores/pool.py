@@ -17,20 +17,21 @@ from .base import StoreFullError, Then, ValueTooLargeError
 
 
 class Connection:
-    """One connection. It is never reopened, so what was learnt on it is true of one server process."""
+    """One connection to a server. It is never reopened, so it only ever talks to one server process."""
 
     def __init__(self) -> None:
-        #: Who has yet to hear of a write, oldest first, and what it takes to tell whether that write landed.
+        #: The deferred writes whose replies are unread, oldest first. Each has its callback, and whatever the subclass
+        #: needs to tell whether the write landed.
         self.owed: deque[tuple[Then, Any]] = deque()
 
     def read_owed_replies(self) -> object:
-        """Find out what became of the owed writes, and :meth:`tell`."""
+        """Find out whether each write in :attr:`owed` landed, and :meth:`tell` its callback."""
 
     def tell(self, landed: bool) -> None:
         self.owed.popleft()[0](landed)
 
     def close(self) -> None:
-        # A gevent timeout in one listener must not keep the news from the rest, who have their writes to repeat.
+        # A gevent timeout in one callback must not skip the other callbacks, which have to repeat their writes.
         with ExitStack() as telling:
             for _ in self.owed:
                 telling.callback(self.tell, False)
@@ -54,7 +55,7 @@ class Pool(Generic[C]):
         self._is_gone = is_gone
         self._max_idle = max_idle
         self._idle: dict[int, list[C]] = defaultdict(list)
-        # Not at exit, when the keeper still has replies to collect.
+        # Don't close the connections at exit, when the keeper still has replies to collect.
         weakref.finalize(self, _abandon, self._idle).atexit = False
 
     def run(self, operation: Callable[..., Any], *args: object, **connect_options: object) -> Any:

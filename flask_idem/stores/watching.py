@@ -1,4 +1,4 @@
-"""The way to the app's own databases, for the layers above. An app that has not imported SQLAlchemy pays nothing."""
+"""Starts the watch on a run's database writes. An app that has not imported SQLAlchemy pays nothing."""
 
 from __future__ import annotations
 

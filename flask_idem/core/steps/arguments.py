@@ -60,7 +60,10 @@ class Arguments:
         return encoded
 
     def check_order(self, option: str, function: Any) -> None:
-        """That function is given the arguments by position, so a name in another place would get another's value."""
+        """Refuse an option's function whose parameters are in another order.
+
+        It is given the arguments by position, so a misplaced parameter would get the wrong value.
+        """
         try:
             theirs = _by_position(signature_of(function))
         except (TypeError, ValueError):  # It is no function, or a built-in one.
@@ -165,7 +168,7 @@ class Arguments:
         return encode(text), text if isinstance(text, str) else encode(text).decode()
 
     def _given(self, call: partial[Any], canonicaliser: Canonicaliser) -> dict[str, Raw]:
-        """Without those at their defaults, so that a deploy can add an optional parameter and rename no key."""
+        """The arguments that differ from their defaults, so that adding an optional parameter changes no key."""
         if values := self._in_order(call):
             arguments = dict(zip(self._names, values, strict=True))
         elif bound := self._bind(call):

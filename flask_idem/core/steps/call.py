@@ -126,7 +126,8 @@ class StepCall(Body):
         latest = self.run.steps[self.started.index]
         is_undone = latest is not None and latest.state == "undone"
         outcome = replace(self._outcome(data), state="failed", did_nothing=is_undone)
-        if isinstance(error, (KeyboardInterrupt, GeneratorExit)):  # Raised again, it would stop another's process.
+        # Raised again, it would stop a later attempt's process.
+        if isinstance(error, (KeyboardInterrupt, GeneratorExit)):
             return replace(outcome, result=None), []
         return outcome, dropped
 
@@ -155,7 +156,7 @@ def step_of(run: Run) -> StepCall | None:
 
 
 def step_around(run: Run) -> StepCall | None:
-    """The same, or else the step that has started the calling thread."""
+    """The step that the caller is inside, or else the run's open step, which may have started this thread."""
     step: StepCall | None = step_of(run) or run.open_step
     return step
 

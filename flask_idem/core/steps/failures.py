@@ -27,7 +27,7 @@ _decode = msgspec.msgpack.Decoder(tuple[list[str], list[bytes], dict[str, bytes]
 def pack_failure(error: BaseException, **instead: object) -> tuple[bytes, list[str]]:
     """The bytes, and the names of what was dropped. ``instead`` gives attributes in a form that can be kept."""
     if isinstance(error, asyncio.CancelledError):
-        # Code that goes on from a cancelled step has timed it out, and has caught this in the cancellation's place.
+        # Code that goes on from a cancelled step has timed it out, and has caught TimeoutError, not the cancellation.
         error = asyncio.TimeoutError()
     dropped = []
     room = _MAX_BYTES
@@ -61,7 +61,7 @@ def unpack_failure(data: bytes) -> BaseException:
 
 
 def _packed(value: object, room: int) -> bytes | None:
-    """``None`` unless it comes back equal."""
+    """The value as bytes, or ``None`` unless it decodes to an equal value."""
     with suppress(Exception):
         data, again = _PLAIN.round_trip(value, room)
         if again == value:

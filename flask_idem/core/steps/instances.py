@@ -23,7 +23,7 @@ def hook_of(kind: Any) -> Any:
 
 
 def set_field(instance: object, name: str, value: object) -> None:
-    """Also where the class is frozen, and without an attrs class's converters."""
+    """Set the field even if the class is frozen, and without running an attrs class's converters."""
     if isinstance(instance, msgspec.Struct):
         msgspec.structs.force_setattr(instance, name, value)
     else:

@@ -35,9 +35,9 @@ class Failure(NoRepr):
     index: int
     #: The step's name and arguments, where the very same call would keep its place. Otherwise ``None``.
     call: tuple[object, ...] | None
-    #: A later attempt would run the step again, and may do better.
+    #: A later attempt would run the step again, and may succeed.
     is_transient: bool = False
-    #: An earlier attempt has saved it.
+    #: An earlier attempt has saved this failure.
     is_saved: bool = False
 
 
@@ -170,7 +170,10 @@ class StepLog:
 
     @property
     def has_left_a_saved_failure(self) -> bool:
-        """A failure is saved as a step begins. So its handler must come to a step that is still ahead."""
+        """Whether the last step raised a saved failure, and saved steps are still ahead.
+
+        A failure is saved only as the next step begins, so the code that handles it must come to one of those steps.
+        """
         return self.last_failure is not None and self.last_failure.is_saved and bool(self._ahead)
 
     @property

@@ -45,7 +45,7 @@ def _validate(kind: Any, text: str) -> Any:
 
 
 def _members(value: Any) -> dict[Any, Any] | None:
-    """By name where they have names, and otherwise by position."""
+    """The value's members, by name where they have names, and otherwise by position."""
     kind: Any = type(value)
     if is_model(kind):
         return {name: getattr(value, name) for name in kind.model_fields} | (value.model_extra or {})

@@ -43,7 +43,7 @@ def spill(record: Record, put_page: Callable[[bytes], str]) -> Record:
 
 
 def history(record: Record, read_page: Callable[[str], bytes | None]) -> list[Step] | None:
-    """The latest word on each step, in order. ``None`` if a page is missing or damaged."""
+    """The latest checkpoint of each step, in order. ``None`` if a page is missing or damaged."""
     steps = {step.index: step for step in record.steps}
     page = record.page
     while page is not None:
@@ -61,7 +61,7 @@ class OwnPages(NoRepr):
 
     calls: StoreCalls
     terms: Terms
-    #: The stored value of each, by name.
+    #: The stored value of each page, by name.
     _values: dict[str, bytes] = msgspec.field(default_factory=dict)
 
     def adopt(self, name: str) -> bytes | None:
@@ -85,6 +85,6 @@ class OwnPages(NoRepr):
             self.calls.prolong(name, value, seconds)
 
     def write_back(self) -> None:
-        """For a store that has lost them."""
+        """Write the pages again, for a store that has lost them."""
         for name, value in list(self._values.items()):
             self.calls.insert(name, value, self.terms.page_life)

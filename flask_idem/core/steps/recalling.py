@@ -18,7 +18,10 @@ logger = logging.getLogger("flask_idem")
 
 
 def check_same_call(step: StepCall, known: Step) -> None:
-    """Otherwise this call would get another's outcome, or its key at the other service."""
+    """Stop the run unless ``known`` is a checkpoint of this very call.
+
+    Otherwise this call would get another call's outcome, or reuse that call's derived key.
+    """
     run = step.run
     this = step.started
     if known.name != this.name:

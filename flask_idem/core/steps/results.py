@@ -46,7 +46,10 @@ class Codec:
 
     @cached_property
     def classes(self) -> Classes:
-        """Ask for them before the function runs: this raises where the annotation is no type that can be stored."""
+        """The classes that the annotation mentions.
+
+        Read this before the function runs: it raises where the annotation is no type that can be stored.
+        """
         try:
             return classes_in(self._annotation(with_constraints=False))
         except (NameError, TypeError, RuntimeError) as error:

@@ -23,21 +23,22 @@ class CallEncoder(Protocol):
 class Spec(NamedTuple):
     name: str
     codec: Codec
-    #: What tells it from other steps of its name: its function's qualified name, or a keyed call's key. May be empty.
+    #: What tells the step from others of its name: its function's qualified name, or a keyed call's key. May be empty.
     function: str | bytes
     canonical_json: CallEncoder
-    #: For how many seconds after it first began it may run again. ``None`` unless it is repeatable.
+    #: For how many seconds after the step first began it may run again. ``None`` unless it is repeatable.
     repeat_for: float | None = None
-    #: For how many seconds after it first began its exceptions only postpone the run.
+    #: For how many seconds after the step first began its exceptions only postpone the run.
     retry_for: float = 0.0
     transaction: bool = False
-    #: If it is cut off, it gives ``None``.
+    #: A step that is cut off or fails is skipped, and gives ``None``.
     skips: bool = False
-    #: It is the call of a workflow or of a function that runs once, which has a claim and steps of its own.
+    #: The step is a call of a workflow or of a ``once`` function, which has a claim and steps of its own.
     has_own_claim: bool = False
-    #: False for such a call that has a key. The run knows it by that key, wherever it comes in the order.
+    #: False for a workflow or ``once`` call that has a key. The run knows the call by that key, wherever it comes in
+    #: the order.
     has_place: bool = True
-    #: What other processes may call its function.
+    #: The names that the step's function may have in other processes, such as under ``__main__``.
     other_names: Sequence[str] = ()
 
     @property

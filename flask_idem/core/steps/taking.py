@@ -29,7 +29,7 @@ logger = logging.getLogger("flask_idem")
 
 MAX_STEPS = 1000
 
-#: Does a step's work, and returns its result.
+#: Runs a step's body, and returns its result.
 Action = Callable[[StepCall], Flow]
 
 
@@ -61,7 +61,7 @@ def take_step(run: Run | None, spec: Spec, call: partial[Any], action: Action = 
 
 
 def _note_what_is_being_handled(run: Run) -> None:
-    """The step may stand in an ``except`` or a ``finally``, for an exception that the run has not seen pass."""
+    """Notice a halt or a cancellation whose ``except`` or ``finally`` block is calling this step."""
     error = sys.exc_info()[1]
     if error is run.handled_by_caller:
         return
@@ -72,7 +72,10 @@ def _note_what_is_being_handled(run: Run) -> None:
 
 
 def _is_no_outcome(error: BaseException) -> bool:
-    """If one of these were saved as a failure, ``except Exception: refund()`` could undo a payment that was made."""
+    """Whether the error is Flask-Idem's own, a kill or a halt, and so says nothing of the step.
+
+    If it were saved as a failure, ``except Exception: refund()`` could undo a payment that was made.
+    """
     return isinstance(error, (OwnError, *KILLS)) or halt_in(error) is not None
 
 
@@ -97,7 +100,7 @@ def _is_skipped(spec: Spec, error: Exception, who: object) -> bool:
 
 
 def _inside_another(outer: StepCall, spec: Spec, call: partial[Any], action: Action) -> Flow:
-    """Such a step has no checkpoint."""
+    """Run a step that is called inside another step. The inner step has no checkpoint."""
     run = outer.run
     inner = StepCall(run, spec, call, outer.started, run.is_kept, run.claim.writes.commits, outer)
     with inner.entered():
@@ -147,7 +150,8 @@ def _take(run: Run, spec: Spec, call: partial[Any], action: Action) -> Flow:
     if known is None and has_left_a_saved_failure:
         detail = f"After a saved failure, the code goes on to {spec.name!r}, where an earlier attempt took another way."
         run.stop(Misfit(detail, PATCH_IT))
-    # Version 0.3.0 saved no keyed calls, so ahead of its steps an unknown one is no sign of a change.
+    # Version 0.3.0 saved no keyed calls, so while steps that it saved lie ahead, an unknown call does not show that the
+    # code has changed.
     if known is None and (later := log.next_saved_step) and not log.has_format_3_steps_ahead:
         detail = f"An earlier attempt came to the step {later.name!r} without this call of {spec.name!r}."
         run.stop(Misfit(detail, PATCH_IT))
@@ -204,7 +208,7 @@ def note_failure(step: StepCall, error: BaseException, call: tuple[object, ...])
     log = run.steps
     spec = step.spec
     index = step.started.index
-    if log[index] is None:  # It was stopped before it began.
+    if log[index] is None:  # The step was stopped before it began.
         return
     keeps_place = spec.may_run_again or step.did_nothing
     is_transient = spec.may_run_again and not spec.has_own_claim and not _is_no_outcome(error)
@@ -250,7 +254,7 @@ def _finishing(step: StepCall, action: Action) -> Flow:
         if not step.spec.has_place:  # The call's own key still has the result.
             return value
         step.is_released = False
-        run.needs_a_person = True  # It has run, and no later attempt can get past it.
+        run.needs_a_person = True  # The step has run but has no stored result, so no later attempt can get past it.
         yield partial(end_step, run, replace(step.started, state="finished"))
         raise
     if step.did_nothing:
@@ -304,7 +308,7 @@ def end_step(run: Run, step: Step) -> None:
     with log.writing:
         log.cut_off.discard(step.index)
         log.put(step)
-        with suppress(ClaimLostError, StoreError):  # The next checkpoint, or the ending, carries it.
+        with suppress(ClaimLostError, StoreError):  # The next checkpoint, or the ending, saves this outcome.
             run.save()
 
 

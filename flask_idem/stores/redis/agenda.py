@@ -41,5 +41,5 @@ def appointments_of(reply: list[Any]) -> list[Appointment]:
 
 
 def _set_of(agenda: str) -> str:
-    """Every release's scan passes over names with this ending. Reading a set as a value would be an error."""
+    """The sorted set's name. It ends in ``STAGED`` so that every release's scan skips it: GET fails on a set."""
     return f"{agenda}set{STAGED}"

@@ -20,7 +20,7 @@ class ReplicaError(StoreError):
 
 
 def refusal(error: Exception) -> Exception:
-    """What stands for the reply to a command that the server refused. Raises if the connection is of no more use."""
+    """The exception to return as a refused command's reply. Raises if the connection is of no more use."""
     if is_a(error, "ReadOnlyError"):
         raise ReplicaError("This Redis is a read-only replica. Use the primary's address.") from error
     if not is_a(error, "ResponseError"):

@@ -1,4 +1,4 @@
-"""From a URL or the app's client to connections that go where it goes, and give up in time."""
+"""Makes connections with the address and login of a URL or of the app's client, and with the store's timeout."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from .connection import Command, RedisConnection, pool_to
 
 
 class Cluster:
-    """Stands in for both a pool and its connection."""
+    """Stands in for both a ``Pool`` (:meth:`run`) and a ``RedisConnection`` (:meth:`exchange`)."""
 
     can_finish = False
 

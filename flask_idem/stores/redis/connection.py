@@ -21,20 +21,21 @@ class RedisConnection(Connection):
 
     def __init__(self, client: Any, timeout: float) -> None:
         super().__init__()
-        #: This connection has been seen to run the script that ends a claim.
+        #: True once the server has let this connection run the Lua script that ends a claim.
         self.can_finish = False
         self._raw = connect(client, timeout)
 
     def exchange(self, commands: Sequence[Command]) -> list[Any]:
-        """The replies, after one wait. A refusal is returned as its exception."""
+        """Send the commands in one round trip, and return the replies. A refusal is returned as its exception."""
         self._raw.send_packed_command([b"".join(map(pack_command, commands))], False)
         return self.read_owed_replies(len(commands))
 
     def defer(self, commands: list[Command], then: Then) -> None:
-        """The write has landed if the last command answers 1."""
+        """Send a write without waiting. ``then`` later hears that it landed if the last command answers 1."""
         self._raw.send_packed_command(list(map(pack_command, commands)), False)
         if len(commands) > 1:
-            # A large value is still leaving. If the worker died with a reply unread, the system would drop the rest.
+            # A large value may still be in the socket's send buffer. If the worker died with an earlier reply unread,
+            # the kernel would reset the connection and drop that buffer.
             self.read_owed_replies()
             self.owed.append((lambda landed: None, None))  # Nobody needs the reply to the SET that stages it.
         self.owed.append((then, None))

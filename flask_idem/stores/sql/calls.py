@@ -60,7 +60,7 @@ class Calls:
             self._turns.put(None)
 
     def collect(self) -> None:
-        # This takes a turn, or a call might open a ninth connection. With no turn free, no connection is idle.
+        # This takes a turn, or a call might open a ninth connection. With no turn free, none is idle.
         with suppress(queue.Empty):
             self._turns.get_nowait()
             try:
@@ -69,7 +69,10 @@ class Calls:
                 self._turns.put(None)
 
     def _take_turn(self) -> float:
-        """The call's deadline. Only the server's silence counts towards it, so a burst is slow but not refused."""
+        """Wait for a free turn, and return the call's deadline.
+
+        Each answer to another call moves the deadline on, so a burst is slow but not refused.
+        """
         began = time.monotonic()
         while (left := self._deadline(began) - time.monotonic()) > 0:
             with suppress(queue.Empty):
@@ -96,7 +99,7 @@ class Calls:
     def _ping_and_call(
         self, connection: SQLConnection, operation: Callable[[SQLConnection], T], deadline: float, in_thread: bool
     ) -> T:
-        """A firewall forgets idle connections without a word. A short ping leaves the call time to open another."""
+        """A firewall drops idle connections silently. A short ping leaves the call time to open another."""
         now = time.monotonic()
         if now - connection.last_used > _TRUSTED_SECONDS:
             try:
@@ -119,7 +122,10 @@ class Calls:
         return result
 
     def _start(self, function: Callable[[], T]) -> Future[T]:
-        """Not on an executor: Python joins its threads at exit, and one may be waiting for a frozen server."""
+        """Run ``function`` in a daemon thread.
+
+        Python joins an executor's threads at exit, and one may be waiting for a frozen server.
+        """
         job: Future[T] = Future()
         if self._idle_threads.acquire(blocking=False):
             self._jobs.put((job, function))

@@ -29,7 +29,8 @@ _WRITES = re.compile(
 # SQLAlchemy has no event for a COMMIT that is sent as text.
 _COMMITS = re.compile(r"(^|;)\s*commit\b", re.IGNORECASE)
 
-# Several, where a view calls a function that has a claim of its own. Its writes are the view's too.
+# There are several watches where a view calls a function that has a claim of its own. The function's writes count for
+# the view too.
 _watches: ContextVar[tuple[Watch, ...]] = ContextVar("flask_idem.commits", default=())
 _is_own_statement = ContextVar("flask_idem.own_statement", default=False)
 # The open watches whose runs may be handed to another thread, and how such a thread finds its run's ``DatabaseWrites``.
@@ -55,7 +56,7 @@ class Watch(DatabaseWrites):
             _shared[self] = find
 
     def inner(self) -> tuple[Watch, ...]:
-        """Those of the runs that this one has called, and that have not ended."""
+        """The watches of the runs that this run has called, and that have not ended."""
         watches = _watches.get()
         return tuple(watch for watch in watches[watches.index(self) + 1 :] if watch.counting) if self in watches else ()
 
@@ -102,14 +103,17 @@ def _on_statement(connection: Any, cursor: Any, statement: str, *details: Any) -
 
 
 def _is_write(statement: str) -> bool:
-    """In doubt it is one. Databases quote in different ways, so a word or a semicolon counts inside quotes too."""
+    """In doubt, a statement is a write.
+
+    Databases quote in different ways, so a word or a semicolon counts inside quotes too.
+    """
     return bool(_WRITES.search(statement)) or not all(map(_READS.match, statement.split(";")))
 
 
 @event.listens_for(Engine, "commit")
 @event.listens_for(Engine, "commit_twophase")
 def _on_commit(connection: Any, *details: Any) -> None:
-    # This comes before the commit, and rightly: one that fails may still have gone through.
+    # SQLAlchemy fires this before the commit. That suits us: a commit that raises may still have gone through.
     for watch in _watching():
         if connection in watch.written:
             watch.seen += watch.counting

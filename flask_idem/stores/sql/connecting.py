@@ -12,7 +12,7 @@ from .statements import Statements
 
 
 def connect(model: sa.Engine, statements: Statements, missing: sa.Table | None, timeout: float) -> SQLConnection:
-    # A pool for each, since some kinds of pool hand one connection to every caller.
+    # A new pool for each connection, since some kinds of pool hand one connection to every caller.
     connection = sa.create_engine(model.url, pool=model.pool.recreate(), hide_parameters=True).connect()
     try:
         raw: Any = connection.connection.dbapi_connection

@@ -34,7 +34,7 @@ class SQLConnection(Connection):
         self.last_used = time.monotonic()
 
     def start(self, deadline: float) -> None:
-        """Get ready for a call that must end by then."""
+        """Get ready for a call that must end by ``deadline``."""
 
     def ping(self) -> None:
         self.link.execute(_PING, {}).fetchall()
@@ -63,7 +63,7 @@ class PyMySQLConnection(SQLConnection):
 
 
 def disconnect(connection: sa.Connection) -> None:
-    """Without the rollback that ``close()`` sends, which would wait behind a reply that is late."""
+    """Close without the rollback that ``close()`` sends, which would wait behind a reply that is late."""
     with suppress(Exception):  # It may be closed already.
         if not connection.invalidated:
             connection.detach()

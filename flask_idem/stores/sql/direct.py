@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 
 class Direct:
-    """Stands in for the ``Connection`` that it is made from."""
+    """Stands in for the SQLAlchemy connection that it is made from."""
 
     paramstyle = "format"
 

@@ -33,7 +33,7 @@ def nesting_of(session: Session) -> str | None:
 
 
 def _is_in_autocommit(raw: Any) -> bool:
-    """By the driver's word, since an engine has many ways to turn it on."""
+    """Ask the driver, since an engine has many ways to turn autocommit on."""
     if hasattr(raw, "get_autocommit"):  # PyMySQL and mysqlclient, whose autocommit is a method, as pymssql's is.
         return bool(raw.get_autocommit())
     if getattr(raw, "autocommit_state", None) or getattr(raw, "autocommit", None) is True:
@@ -118,7 +118,7 @@ class Joined:
         self._session.flush()
         written = self._watch.written
         if any(self.connection in inner.written for inner in self._watch.inner()):
-            # Its key would stay done, though a rollback here took its writes back.
+            # The inner function's key would stay done, even if a rollback here took that function's writes back.
             raise StoreError(
                 "A function that runs once can't commit inside transaction=True. Make it a plain function."
             )
@@ -133,7 +133,8 @@ class Joined:
 
     def after_end(self) -> None:
         self._watch.written.discard(self.connection)
-        if self._session.join_transaction_mode == "rollback_only":  # The first one, and it did not commit.
+        # The session's first transaction ended without a commit.
+        if self._session.join_transaction_mode == "rollback_only":
             self._session.join_transaction_mode = "create_savepoint"
             if not self.connection.invalidated:
                 self._before_run.close()  # Session.close() has not rolled it back.
@@ -146,7 +147,7 @@ def _before_commit(session: Session) -> None:
         joined.before_commit()
 
 
-@sa.event.listens_for(Session, "after_commit", insert=True)  # Before any of the app's can raise.
+@sa.event.listens_for(Session, "after_commit", insert=True)  # Runs first, since an app's listener may raise.
 def _after_commit(session: Session) -> None:
     if _JOINED in session.info and not session.in_nested_transaction():
         session.join_transaction_mode = "create_savepoint"

@@ -108,13 +108,13 @@ class Statements:
     def _mariadb_claim(self, suffixes: list[str]) -> Any:
         column = self._table.c
         rows = [self._new_row(suffix) for suffix in suffixes]
-        # Its row count is 1 for a loser too. The clock stands still within a statement.
+        # The row count is 1 even where the name was taken. The clock stands still within a statement.
         added = (column.created_at == self._now) & column.token.in_([row["token"] for row in rows])
         reply = sa.case((added, sa.null()), (self._live, column.record), else_=_EMPTY)
         return mysql.insert(self._table).values(rows).on_duplicate_key_update(id=column.id).returning(reply)
 
     def insert(self, link: Link, *writes: Write) -> Found:
-        """Insert one or two. If the first name is taken, the second may be skipped."""
+        """Insert one value or two. If the first name is taken, the second may be skipped."""
         if "flask_idem.can_finish" not in link.info:
             if obstacle := self.obstacle(link):
                 raise StoreError(obstacle)
@@ -143,7 +143,7 @@ class Statements:
         raise StoreError("The database neither takes the key nor has it.")
 
     def obstacle(self, link: Link) -> str | None:
-        """Why a claim could not be ended, if it couldn't. The writes that find out match no row."""
+        """Why this connection could not end a claim, or ``None``. The trial writes match no row."""
         try:
             if self.dialect is not DIALECTS["sqlite"]:  # It has no grants, and would wait for its one writer.
                 self.replace(link, "", b"", b"", 1)

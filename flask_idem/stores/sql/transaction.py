@@ -191,7 +191,10 @@ def _release(*parameters: str) -> sa.TextClause:
 
 
 def _lock_on(name: str, table: sa.Table, connection: sa.Connection) -> Row:
-    """Workers of every release must agree on these. MySQL's locks span its databases, so its label has one in it."""
+    """The lock's number and label, on which workers of every release must agree.
+
+    MySQL's locks span its databases, so the label includes a hash of the database's name.
+    """
     number = int.from_bytes(sha256(msgspec.msgpack.encode((str(table.name), name))).digest()[:8], "big", signed=True)
     database = md5((connection.dialect.default_schema_name or "").encode(), usedforsecurity=False).hexdigest()
     return {"number": number, "label": f"idem{database}{number}"}
