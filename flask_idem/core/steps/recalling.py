@@ -18,7 +18,10 @@ logger = logging.getLogger("flask_idem")
 
 
 def check_same_call(step: StepCall, known: Step) -> None:
-    """Otherwise this call would get another's outcome, or its key at the other service."""
+    """Stop the run unless ``known`` is a checkpoint of this very call.
+
+    Otherwise this call would get another call's outcome, or reuse that call's derived key.
+    """
     run = step.run
     this = step.started
     if known.name != this.name:
@@ -44,7 +47,7 @@ def _has_same_arguments(step: StepCall, known: Step) -> bool:
     if known.arguments == step.started.arguments:
         return True
     is_format_3 = known.began is None
-    return is_format_3 and known.arguments == hash_in(step.run.root, step.spec.spell(step.call, older=True))
+    return is_format_3 and known.arguments == hash_in(step.run.root, step.spec.canonical_json(step.call, older=True))
 
 
 def recall(step: StepCall, known: Step, call: tuple[object, ...]) -> Any:
