@@ -19,7 +19,7 @@ from flask_idem import Idempotency, WorkflowPending, step
 from flask_idem.core.workflows import FIRST_PAUSE, LONGEST_PAUSE
 from flask_idem.stores.summary import TOKEN_BYTES
 from flask_idem.testing import crash
-from flask_idem.web.runtime import runtime_of
+from flask_idem.web.declaring.startup import runtime_of
 from tests.support.processes import wait_until
 
 from .scale import LISTING_STORES, SIZES, fill, sample_record, start

@@ -69,7 +69,7 @@ def resume_command(
     with _stopping_on_a_signal(resumer), Crew(concurrency, partial(_print_attempt, as_json)) as crew:
         if watch:
             # With --now on every look, a short outage would use up all of a workflow's attempts.
-            looks = (resumer.due_jobs(now=now and number == 0) for number in count())
+            looks = (resumer.watched_jobs(now=now and number == 0) for number in count())
             return _keep_looking(lambda: crew.start(next(looks)), resumer, interval)
         jobs: Iterable[Job] = resumer.stuck_jobs(workflow) if stuck else resumer.due_jobs(now=now)
         crew.start(jobs if id is None else resumer.named_jobs(id))

@@ -51,9 +51,21 @@ class Resumer:
     # What there is to do
 
     def due_jobs(self, *, now: bool = False) -> Iterator[Job]:
-        """One look. With ``now`` it also takes the workflows that are in a pause."""
+        """A look that stands alone. With ``now`` it also takes the workflows that are in a pause."""
+        self._adopt(now)
+        yield from self._appointed_jobs(now)
+
+    def watched_jobs(self, *, now: bool = False) -> Iterator[Job]:
+        """One look of many. The search for 0.3.0's workflows may be slow, so it is a job, and a later look has them."""
+        yield from self._appointed_jobs(now)
+        yield "adopting", partial(self._adopt, now)
+
+    def _adopt(self, now: bool) -> None:
         for keyspace in self._operations.listable_keyspaces(_NO_LISTING):
             adopt_older_workflows(keyspace, self._max_attempts_of, now=now)
+
+    def _appointed_jobs(self, now: bool) -> Iterator[Job]:
+        for keyspace in self._operations.listable_keyspaces(_NO_LISTING):
             for appointment in keyspace.due.within() if now else keyspace.due.within(0):
                 if self.is_stopping:
                     return

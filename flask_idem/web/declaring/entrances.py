@@ -13,8 +13,8 @@ from ..gate import Answered, Gate, current_gate
 def entrance(view: Callable[..., Any], entrance_id: object, on_bypass: Callable[[bool], None] | None = None) -> Any:
     """A wrapper at which a request's gate opens, or at which its view's own function begins.
 
-    It acts only for a gate that opens or begins at ``entrance_id``, so that any route may call it. ``on_bypass`` is told of
-    each other call, and whether the request has a gate at all.
+    It acts only for a gate that opens or begins at ``entrance_id``, so that any route may call it. ``on_bypass`` is
+    told of each other call, and whether the request has a gate at all.
     """
 
     def find_gate() -> Gate | None:

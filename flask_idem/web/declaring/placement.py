@@ -1,6 +1,6 @@
 """Where a route's gate stands, and where its view begins.
 
-Each of the two is an entrance: a wrapper that is known by its ``entrance_id``. An ``@idempotent`` below ``@route`` is one
+Each of the two is an entrance: a wrapper that is known by an id. An ``@idempotent`` below ``@route`` is one
 already. Start-up adds one just around the app's own function, and one around everything for a mark above ``@route``.
 """
 
@@ -22,7 +22,7 @@ from .marks import Mark, class_of, marks_above, methods_of
 
 logger = logging.getLogger("flask_idem")
 
-# The entrance_id of an entrance around all of a view's decorators.
+# The id of an entrance around all of a view's decorators.
 _OUTERMOST = object()
 
 
