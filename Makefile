@@ -9,8 +9,11 @@ WORKERS ?= 6
 PYTEST := $(BIN)/python -m pytest --dist worksteal
 DENO := DENO_NO_UPDATE_CHECK=1 $(BIN)/deno
 SCRIPTS := flask_idem/web/browser/static
-EVERYDAY := --ignore tests/servers --ignore tests/test_chaos.py --ignore tests/test_packaging.py
-QUICK := -m 'not browser and not slow' --ignore tests/integrations --ignore tests/test_docs.py
+EVERYDAY := --ignore tests/servers --ignore tests/chaos --ignore tests/packaging
+NOT_QUICK := cli contrib example integrations manual/test_pages.py testing/test_client_and_faults.py \
+  formats/test_changed_settings.py formats/test_releases.py \
+  web/browser/test_chromium.py web/browser/test_forms.py web/browser/test_session_cookies.py
+QUICK := -m 'not browser and not slow' $(addprefix --ignore tests/,$(NOT_QUICK))
 
 # The tests start hundreds of interpreters, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -48,13 +51,13 @@ test-servers: servers $(VENV)/.has-servers
 	$(PYTEST) -n 4 tests/servers $(ARGS)
 	IDEM_TEST_MYSQL=1 $(PYTEST) -n 2 -o usefixtures=patient_stores \
 	  -k '(mariadb or pymysql or two_phase) and not old_and_new_workers' \
-	  tests/web/test_transaction*.py tests/stores/test_sql_transactions.py
+	  tests/web/test_transaction*.py tests/stores/sql/test_transactions.py
 
 test-chaos: servers
-	$(PYTEST) -n 2 tests/test_chaos.py $(ARGS)
+	$(PYTEST) -n 2 tests/chaos $(ARGS)
 
 test-packaging: $(VENV)/.has-dev
-	$(PYTEST) tests/test_packaging.py $(ARGS)
+	$(PYTEST) tests/packaging $(ARGS)
 
 test-browser: $(VENV)/.has-dev node_modules
 	$(BIN)/python -m tests.support.servers install chromium

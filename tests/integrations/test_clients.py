@@ -17,12 +17,12 @@ from requests.adapters import HTTPAdapter, Retry
 
 from flask_idem import IdempotencyError, idempotent, signals
 from flask_idem.options import Policy
+from tests.manual.pages import run, source_of
 from tests.support.gunicorn import Gunicorn
 from tests.support.nginx import Nginx
 from tests.support.processes import free_port, wait_until
 
 from .apps import REPLAYED, make_app, serving
-from .pages import run, source_of
 
 LOGGERS = [
     lambda: [request.headers.get(name) for name in ("X-Request-Id", "Traceparent", "User-Agent", "X-Forwarded-For")],

@@ -20,11 +20,11 @@ from twilio.request_validator import RequestValidator
 
 from flask_idem import current_claim, webhook
 from flask_idem.testing import crash, race
+from tests.manual.pages import run, source_of
 from tests.support.gunicorn import Gunicorn
 from tests.support.processes import wait_until
 
 from .apps import make_app, post
-from .pages import run, source_of
 
 
 def from_standard(config, id, body, age):

@@ -6,9 +6,9 @@ import pytest
 
 from flask_idem.stores.urls import store_from_url
 from flask_idem.testing.contract import StoreContract
-from tests import test_workers as workers
 from tests.support.fixtures import running
 from tests.support.servers import MySQLServer, ValkeyServer
+from tests.web import test_gunicorn_workers as workers
 
 
 @pytest.fixture(scope="session")

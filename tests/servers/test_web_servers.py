@@ -4,12 +4,12 @@ import time
 
 import pytest
 
-from tests import test_servers as bodies
 from tests.support import orders
 from tests.support.fixtures import running
 from tests.support.orders import LEASE, orders_app, post, runs
 from tests.support.proxy import Proxy
 from tests.support.web_servers import Granian, Uwsgi, Waitress
+from tests.web import test_bodies_and_hang_ups as bodies
 
 SERVERS = {
     "waitress": lambda app: Waitress(app),
