@@ -120,7 +120,7 @@ class CurrentClaim:
 
         With ``transaction=True`` they are written when the run, or the step, ends.
 
-        :param facts: Values that JSON can hold, up to 8 KiB in all. They are not encrypted.
+        :param facts: Values that JSON can hold, up to 8 KiB in all.
         :raises TypeError: JSON can't hold a value.
         :raises ValueError: The notes are too large.
         :raises IdempotencyError: The store is down, or the claim has been lost.

@@ -12,6 +12,7 @@ from werkzeug.datastructures import Headers
 from werkzeug.http import unquote_header_value
 
 from ..core.errors import ResultError
+from ..core.packing import SHOWN_LENGTH
 from ..functions.calls import METHOD
 from ..functions.stored import KeyRecord
 from ..operations.operations import MISSING, STATES, Operations
@@ -34,8 +35,9 @@ def list_command(runtime: WebRuntime, state: str | None, key: str | None, as_jso
     """List the live keys."""
     # A header's key is stored without its quotes and escapes.
     spellings = {key or "", unquote_header_value(key or "")}
-    # Looking for the key's bytes first spares a large store the decoding of every record.
-    needles = [spelling.encode(errors="replace") for spelling in spellings]
+    # Looking for the key's bytes first spares a large store the opening of every record. A sealed one shows
+    # only the first few.
+    needles = [spelling[:SHOWN_LENGTH].encode(errors="replace") for spelling in spellings]
     found = Operations(runtime).keys(state, lambda value: any(needle in value for needle in needles))
     rows = (as_row(each) for each in found if key is None or each.key in spellings)
     if as_json:
@@ -92,7 +94,7 @@ def settle_command(
 @command
 @click.argument("id")
 @click.option("--yes", is_flag=True, help="Don't ask.")
-@click.option("--force", is_flag=True, help="Release it even while it is running.")
+@click.option("--force", is_flag=True, help="Release it even while it is running, or if no secret opens it.")
 def release_command(runtime: WebRuntime, id: str, yes: bool, force: bool, as_json: bool) -> None:
     """Give a key back, so that its next retry runs. Finished steps stay finished."""
     key = _find(runtime, id)

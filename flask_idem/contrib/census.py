@@ -84,7 +84,7 @@ def _recount(runtime: WebRuntime, name: str) -> None:
         times = []
         stuck = 0
         for key in Operations(runtime).in_doubt():
-            stuck += key.is_stuck and key.arguments is not None
+            stuck += key.is_stuck and key.is_workflow
             if key.state == "unknown" and key.created:
                 times.append(key.created.timestamp())
         count = Count(len(times), min(times, default=None), time.monotonic() - began, stuck)

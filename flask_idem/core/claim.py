@@ -28,9 +28,10 @@ from .fence import Fence
 from .keeper import PendingWrite, current_keeper
 from .keyspace import Keyspace
 from .no_repr import SET_LATER, NoRepr
+from .packing import LockedError, LockedRecord
 from .pointers import Pointer, Target, unpack_pointer
 from .pointing import Inserted, Pointing
-from .record import Record, Step, pack, side_value, unpack
+from .record import Record, Step
 from .steps import pages
 from .store_calls import MAX_RACES, StoreCalls
 from .verdicts import WINS, Listener, Outcome, Verdict
@@ -52,7 +53,8 @@ class Answer(NoRepr):
     #: There should have been a response, but it is too large or was cut short.
     is_missing: bool = False
     correctable: bool = False
-    cookies: bytes | None = None
+    #: The response's cookies, and the context with which they are sealed.
+    cookies: tuple[bytes, bytes] | None = None
 
 
 class Takeover(NamedTuple):
@@ -185,9 +187,12 @@ class Claim(NoRepr):
     def _meet(self, existing: bytes) -> Verdict | None:
         """What another request's value under our name means. If it is safe to run, take the name over."""
         self.found_name = self.name
-        found = self.found = unpack(existing)
+        found = self.found = self.keyspace.unpack(self.name, existing)
         if found is None:
             return self._meet_pointer(existing)
+        if isinstance(found, LockedRecord):
+            entry = self.calls.read(self.name)
+            return entry and _verdict_on_locked(found, entry)
         if found.fingerprint != self.record.fingerprint:
             return "reused"
         if found.state == "done":
@@ -217,10 +222,12 @@ class Claim(NoRepr):
         entry = self.calls.read(target.name, self.store if target.is_foreign else pointer.store)
         if entry is None or unpack_pointer(entry.value):
             return None
-        if (record := unpack(entry.value)) is None:
+        if (record := self.keyspace.unpack(target.name, entry.value)) is None:
             return "elsewhere"
         self.found = record
         self.found_name = target.name
+        if isinstance(record, LockedRecord):
+            return _verdict_on_locked(record, entry)
         if record.fingerprint != self.record.fingerprint:
             return "reused"
         if record.is_leased(entry.time_left):
@@ -232,7 +239,11 @@ class Claim(NoRepr):
         terms = self.terms
         is_safe = terms.rerun or (terms.resumable and found.is_resumable)
         may_run = found.state == "released" or (is_safe and found.state == "running")
-        if not (may_run or terms.recover) or (steps := pages.history(found, self.own_pages.adopt)) is None:
+        try:
+            steps = pages.history(found, self.own_pages.adopt) if may_run or terms.recover else None
+        except LockedError:
+            return "locked"
+        if steps is None:
             return "unknown"
         own = self.record
         # Both are set before the write, so that the name can be given back if the reply is lost.
@@ -254,6 +265,7 @@ class Claim(NoRepr):
             proofs=self.record.proofs,
             pointer=self.record.pointer,
             owner=self.record.owner,
+            is_key_public=self.record.is_key_public,
             lapses_at=self.record.lapses_at,
             resumable=self.terms.resumable,
             ttl=self.terms.ttl,
@@ -264,7 +276,7 @@ class Claim(NoRepr):
         """The response in the record that was found."""
         found = self.found
         assert found is not None
-        return self.keyspace.unseal(found.response, found.encrypted, self.found_name, found.fingerprint)
+        return self.keyspace.secrets.older.value(found.response, found.encrypted, self.found_name, found.fingerprint)
 
     # Running
 
@@ -360,17 +372,15 @@ class Claim(NoRepr):
             status=answer.status,
             lapses_at=math.inf,
             response=answer.response,
+            encrypted=False,
             failure=None,
             correctable=answer.correctable,
         )
         if record.steps:
             record.steps = tuple(replace(step, result=None) for step in record.steps)
-        if answer.response and self.keyspace.cipher:
-            record.response = self.keyspace.seal(answer.response, self.name, record.fingerprint)
-            record.encrypted = True
         if answer.cookies:
             with suppress(StoreError):
-                record.cookies = self.calls.put_side_value(side_value(answer.cookies), COOKIE_SECONDS)
+                record.cookies, _ = self.calls.put_side_value(*answer.cookies, COOKIE_SECONDS)
         return record
 
     def leave_open(self) -> None:
@@ -421,7 +431,7 @@ class Claim(NoRepr):
             # With the earlier owner's token back in its place, that owner can still finish if it was only stalled.
             (value, time_left), earlier, _ = self.takeover
             if earlier.notes != self.record.notes:
-                value = pack(value[:TOKEN_BYTES], replace(earlier, notes=self.record.notes))
+                value = self.keyspace.pack(self.name, value[:TOKEN_BYTES], replace(earlier, notes=self.record.notes))
             return self._fence.restore(value, max(time_left, 0.001))
         # If the record is another request's by now, that request may count on the pointers.
         if was_there := self._fence.delete():
@@ -481,3 +491,8 @@ class Claim(NoRepr):
         self.outcome = outcome
         if not (self.is_lost and outcome == "lost"):
             self.listener.ended(outcome)
+
+
+def _verdict_on_locked(record: LockedRecord, entry: Entry) -> Verdict:
+    """Its fingerprint can't be compared, so it is never taken for another request's."""
+    return "in_progress" if record.is_leased(entry.time_left) else "locked"

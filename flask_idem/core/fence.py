@@ -17,7 +17,7 @@ from msgspec import field
 from ..stores.base import StoreError, Then
 from ..stores.summary import TOKEN_BYTES
 from .no_repr import NoRepr
-from .record import Record, pack
+from .record import Record
 from .store_calls import MAX_RACES, StoreCalls
 
 _OWNER_BYTES = 12
@@ -35,7 +35,7 @@ class Fence(NoRepr):
 
     def stamp(self, record: Record) -> bytes:
         """The record as a stored value, under this owner's next token."""
-        return pack(self._owner + next(self._numbers).to_bytes(4, "big"), record)
+        return self.calls.keyspace.pack(self.name, self._owner + next(self._numbers).to_bytes(4, "big"), record)
 
     def stamp_as_new_owner(self, record: Record) -> bytes:
         """For a write that somebody else commits. If that commit lands unheard, no later write of ours undoes it."""

@@ -54,8 +54,6 @@ class Pointer(Struct):
     #: It is a request's pointer, and not a name that a record could have.
     is_of_request: bool = False
     verifier: str = ""
-    #: The claim only looks whether the name is taken. That will do under a scope function.
-    only_looks: bool = False
     #: Its name comes from other settings than the record's, under ``previous=``.
     is_foreign: bool = False
     #: What the claim has written there.

@@ -43,9 +43,6 @@ class Pointing(NoRepr):
         calls = self.calls
         if len(self.pointers) != 1 or not (pointer := self.pointers[0]).is_of_request:
             return Inserted(calls.call("insert", calls.store.insert, *write), None, not self.pointers)
-        if pointer.only_looks:
-            existing, rival = calls.call("insert", calls.store.insert_and_read, write, pointer.name)
-            return Inserted(existing, rival, existing is None and rival is None)
         # The value is noted first, so that it can be removed if the reply is lost.
         pointer.value = pack_pointer(write.value[:TOKEN_BYTES], self.name, pointer.verifier)
         existing, rival = calls.call(
@@ -68,7 +65,6 @@ class Pointing(NoRepr):
         if pointer.value and not pointer.verifier:
             return
         pointer.verifier = ""
-        pointer.only_looks = False
         if pointer not in self.pointers:
             self.pointers.append(pointer)
 
@@ -108,13 +104,11 @@ class Pointing(NoRepr):
         # full store refuses an insert without saying what is there.
         calls = self.calls
         for _ in range(MAX_RACES):
-            if (reads_first or pointer.only_looks) and not existing and (entry := calls.read(pointer.name, store)):
+            if reads_first and not existing and (entry := calls.read(pointer.name, store)):
                 existing = entry.value
             successor = successor_of(existing) if existing else self._target_of(pointer)
             if isinstance(successor, str):
                 return successor
-            if pointer.only_looks:
-                return None
             value = pack_pointer(os.urandom(TOKEN_BYTES), *successor)
             if existing:
                 token = existing[:TOKEN_BYTES]
@@ -134,7 +128,7 @@ class Pointing(NoRepr):
         """What to write over the value in a pointer's way, or why to leave that. With no ``follow``, never leave it."""
         own = self._target_of(pointer)
         if (other := unpack_pointer(existing)) is None:
-            return own if is_older_copy(existing, record) else "elsewhere"
+            return own if is_older_copy(self.calls.keyspace.unpack(pointer.name, existing), record) else "elsewhere"
         if (other.name, other.is_foreign) == (own.name, own.is_foreign):
             # An earlier attempt left this pointer. Rewrite it all the same: another request may have seen our record
             # missing, and our new token makes its takeover of the pointer fail.

@@ -8,11 +8,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from ..stores.summary import FORMATS, TOKEN_BYTES, StoredProof, Summary, reader_of
+from ..stores.summary import TOKEN_BYTES, StoredProof, Summary
 
-#: A release adds fields at the end, which the release before it skips. So the byte that names the format has stayed.
-FORMAT = FORMATS[-1]
-#: In the place of that byte, in a value that stands beside a record.
+#: In the place of the byte that names a record's format, in a value that stands beside a record.
 SIDE_VALUE = b"A"
 
 
@@ -24,6 +22,7 @@ class Step(msgspec.Struct, array_like=True, frozen=True, gc=False):
     state: Literal["started", "undone", "finished", "failed", "skipped"]
     #: A finished step's result, or a failed one's exception. ``None`` where that could not be kept.
     result: bytes | None = None
+    #: Up to format 3, a result was encrypted by itself.
     encrypted: bool = False
     # Format 2 ends here.
     #: Hashes of the function's qualified name, and of the call's arguments. An empty one matches anything.
@@ -64,6 +63,7 @@ class Progress(msgspec.Struct, array_like=True, gc=False):
 
 class Record(Summary):
     response: bytes | None = None
+    #: Up to format 3, a response was encrypted by itself.
     encrypted: bool = False
     # Format 1 ends here.
     #: The name that derived keys come from, where that is not the record's own.
@@ -92,7 +92,7 @@ class Record(Summary):
     cookies: str | None = None
     #: A hash of the request's credentials, where a decorator may check those ahead of a scope function.
     sender: bytes | None = None
-    #: An open workflow's arguments, and whether they are encrypted.
+    #: An open workflow's arguments, and whether format 3 encrypted them.
     arguments: tuple[bytes, bool] | None = None
     #: Only format 3 used this.
     is_reported: bool = False
@@ -104,6 +104,8 @@ class Record(Summary):
     obstacle: str | None = None
     #: The answer of ``patched()`` for each name.
     patches: dict[str, bool] | None = None
+    #: Whoever knows the key learns nothing by it, as with a webhook's, so a sealed record leaves all of it readable.
+    is_key_public: bool = False
 
     @property
     def is_workflow(self) -> bool:
@@ -122,11 +124,6 @@ class Record(Summary):
 
 
 encode = msgspec.msgpack.Encoder().encode
-unpack = reader_of(Record)
-
-
-def pack(token: bytes, record: Record) -> bytes:
-    return token + FORMAT + encode(record)
 
 
 def side_value(data: bytes) -> bytes:

@@ -10,7 +10,7 @@ from ..stores.base import Entry, KeyBusyError, Store, StoreError, StoreFullError
 from ..stores.summary import TOKEN_BYTES
 from .keyspace import Keyspace
 from .no_repr import NoRepr
-from .record import data_of
+from .record import data_of, side_value
 from .verdicts import Listener
 
 T = TypeVar("T")
@@ -49,11 +49,13 @@ class StoreCalls(NoRepr):
         self.call("replace", (store or self.store).replace, name, value[:TOKEN_BYTES], value, ttl)
 
     def read_side_value(self, name: str) -> bytes | None:
+        """Its data as it is stored, which may be sealed."""
         entry = self.read(name)
         return entry and data_of(entry.value)
 
-    def put_side_value(self, value: bytes, ttl: float) -> str:
-        """Store it under a new name, and return that."""
+    def put_side_value(self, data: bytes, context: bytes, ttl: float) -> tuple[str, bytes]:
+        """Store the data under a new name, sealed with this context. Returns the name and the stored value."""
         name = self.keyspace.side_name(os.urandom(16))
+        value = side_value(self.keyspace.seal_data(name, data, context))
         self.insert(name, value, ttl)
-        return name
+        return name, value

@@ -14,6 +14,7 @@ Verdict = Literal[
     "unproven",  # The request differs from the first in something that a retry must match.
     "elsewhere",  # The same request was made under another name.
     "unreadable",
+    "locked",  # None of the app's secrets opens the record, and no attempt is under way.
     "absent",  # For a claim that takes nothing: there is no record.
 ]
 WINS = ("run", "recover")

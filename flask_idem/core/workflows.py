@@ -38,7 +38,7 @@ LONGEST_PAUSE = 3600.0
 #: An attempt that lasts this many leases may be hanging.
 SLOW_LEASES = 10
 
-StuckReason = Literal["cut_off", "failed", "max_attempts", "misfit", "slow"]
+StuckReason = Literal["cut_off", "failed", "max_attempts", "misfit", "slow", "locked"]
 
 
 class AttemptEnding(enum.Enum):

@@ -22,6 +22,7 @@ from ..core.run import Run
 from ..core.steps.arguments import Identity
 from ..core.steps.call import StepCall
 from ..core.steps.spec import Spec
+from ..core.verdicts import Verdict
 from ..core.workflows import OPEN, AttemptEnding, WorkflowClaim, end_attempt, why_stuck
 from ..errors import IdempotencyError, WorkflowHalt, WorkflowPending, refusal_in
 from ..runtime.plans import Naming
@@ -164,8 +165,7 @@ class CallersAttempt(Attempt, kw_only=True):
 
     def make_claim(self, naming: Naming) -> Claim:
         claim = super().make_claim(naming)
-        keyspace = claim.keyspace
-        claim.record.arguments = keyspace.seal(self._packed, "arguments", claim.name), keyspace.cipher is not None
+        claim.record.arguments = self._packed, False
         claim.record.owner = self.outer.claim.name if self.outer else None
         return claim
 
@@ -177,6 +177,13 @@ class CallersAttempt(Attempt, kw_only=True):
                 self.once.function, arguments_of(claim.keyspace, claim.name, claim.record)
             )
         return decision
+
+    def refusal_of(self, verdict: Verdict, claim: Claim) -> BaseException:
+        refusal = super().refusal_of(verdict, claim)
+        if verdict == "locked" and claim.found and claim.found.state != "done":
+            # Once the secret is back a resumer carries on, so the caller must not take this for a failure.
+            return WorkflowPending(claim.found_name, _LONGEST_RETRY_AFTER, is_stuck=True)
+        return refusal
 
     def own_flow(self) -> Flow:
         try:

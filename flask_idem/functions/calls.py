@@ -23,14 +23,14 @@ from ..core.keeper import current_keeper
 from ..core.keyspace import Keyspace
 from ..core.no_repr import NoRepr
 from ..core.pointers import Pointer
-from ..core.record import Record, unpack
+from ..core.record import Record
 from ..core.run import Run
 from ..core.steps.arguments import Identity
 from ..core.steps.call import StepCall, step_around
 from ..core.steps.results import UNFIT
 from ..core.steps.spec import Spec
 from ..core.steps.taking import take_step
-from ..core.verdicts import WINS
+from ..core.verdicts import WINS, Verdict
 from ..current import RUN_AGAIN, current_request, running
 from ..errors import ConfigurationError, IdempotencyError, WorkflowHalt, refusal_in
 from ..runtime.admission import BUSY, UNPROTECTED, Admission, NoVerdict, observe, recovering, waiting
@@ -110,7 +110,10 @@ class Call(NoRepr):
             entries = [outer.claim.calls.read(name, naming.keyspace.store) for name in names]
         except StoreError as error:
             raise IdempotencyError("store_unavailable") from error
-        return [record for entry in entries if entry and (record := unpack(entry.value))]
+        records = (
+            entry and naming.keyspace.unpack(name, entry.value) for name, entry in zip(names, entries, strict=True)
+        )
+        return [record for record in records if record]
 
     def own_flow(self) -> Flow:
         """The call under its own key."""
@@ -181,12 +184,15 @@ class Call(NoRepr):
                 raise result
             return result
         if verdict not in WINS:
-            reused = f"{once.name!r} was called with other arguments under this key."
-            raise refuse_for(verdict, claim, reporter, reused if verdict == "reused" else None)
+            raise self.refusal_of(verdict, claim)
         self.run = Run(claim, is_recovering=verdict == "recover")
         reporter.claimed(claim.record.attempt)
         self._is_untouched = True
         return RUNS
+
+    def refusal_of(self, verdict: Verdict, claim: Claim) -> BaseException:
+        reused = f"{self.once.name!r} was called with other arguments under this key."
+        return refuse_for(verdict, claim, self.reporter, reused if verdict == "reused" else None)
 
     def first_answer(self, data: bytes) -> Any:
         """What a duplicate gets. An exception is to be raised."""

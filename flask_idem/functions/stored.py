@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
@@ -13,14 +14,16 @@ from msgspec.structs import replace
 
 from ..core.keyspace import Keyspace, derive_key
 from ..core.older import progress_of
+from ..core.packing import LockedError, LockedRecord
 from ..core.pointers import unpack_pointer
-from ..core.record import Progress, Record, Step, data_of, pack, unpack
+from ..core.record import Progress, Record, Step, data_of
 from ..core.steps import pages
 from ..core.workflows import StuckReason, why_stuck
 from ..errors import KeyStateError
 from ..stores.base import Entry, ValueTooLargeError
 from ..stores.summary import TOKEN_BYTES
 
+LOCKED = "It is sealed with a secret that this app does not have."
 CHANGED = "It has changed meanwhile, and was left as it is. Look at it again."
 
 # The seconds by which a page or a pointer outlives its record.
@@ -52,7 +55,7 @@ class KeyRecord:
 
     #: What :meth:`~Idempotency.key`, :meth:`~Idempotency.settle` and :meth:`~Idempotency.release` take.
     id: str
-    #: As the caller sent it.
+    #: As the caller sent it. Where no secret opens the record, a long one is cut to eight characters.
     key: str | None = None
     #: The request's method, or ``CALL`` for a function.
     method: str | None = None
@@ -74,10 +77,12 @@ class KeyRecord:
     steps: tuple[StepRecord, ...] = ()
     #: The size of the stored response, or ``None`` if there is none.
     response_bytes: int | None = None
-    #: Whether that response is encrypted.
+    #: Whether the record is sealed, or else its response encrypted.
     encrypted: bool = False
     #: Seconds until the key is forgotten. ``None`` for an open workflow, which does not expire.
     expires_in: int | None = None
+    #: It is the record of a workflow, open or done.
+    is_workflow: bool = False
     #: An open workflow's arguments, by name.
     arguments: dict[str, Any] | None = None
     #: A finished workflow's result.
@@ -109,7 +114,7 @@ class Stored(NamedTuple):
         """A pointer is no key."""
         if entry is None or unpack_pointer(entry.value):
             return None
-        return cls(keyspace, name, entry, unpack(entry.value) or _UNREADABLE)
+        return cls(keyspace, name, entry, keyspace.unpack(name, entry.value) or _UNREADABLE)
 
     @classmethod
     def read(cls, keyspace: Keyspace, name: str) -> Stored | None:
@@ -121,7 +126,14 @@ class Stored(NamedTuple):
             return "unreadable"
         if self.record.is_leased(self.entry.time_left):
             return "running"
+        if self.is_locked:
+            return "unreadable"
         return "unknown" if self.record.state == "running" else self.record.state
+
+    @property
+    def is_locked(self) -> bool:
+        """It is sealed, and none of the app's secrets opens it."""
+        return isinstance(self.record, LockedRecord)
 
     @property
     def root(self) -> str:
@@ -130,7 +142,7 @@ class Stored(NamedTuple):
 
     def read_steps(self) -> list[Step]:
         """In order. The record itself has only the latest, and even the last one may have moved to a page."""
-        history = pages.history(self.record, self.read_beside) or []
+        history = pages.history(self.record, self.read_page) or []
         return [step for step in history if step.index >= 0 and step.state != "undone"]
 
     @property
@@ -143,13 +155,22 @@ class Stored(NamedTuple):
 
     @property
     def why_stuck(self) -> StuckReason | None:
+        if self.state == "unreadable":
+            return "locked" if self.is_open_workflow else None
         if self.state not in ("unknown", "released"):
             return "slow" if self.state == "running" and self.progress.is_slow else None
         if self.record.is_workflow:
             return why_stuck(self.record)
         return "misfit" if self.record.state == "running" and self.record.obstacle else None
 
-    def read_beside(self, name: str, *, life: float | None = None) -> bytes | None:
+    def read_page(self, name: str, *, life: float | None = None) -> bytes | None:
+        """``None`` if it has gone, or no key opens it."""
+        with suppress(LockedError):
+            data = self._read_beside(name, life=life)
+            return data and self.keyspace.open_data(name, data, pages.CONTEXT)
+        return None
+
+    def _read_beside(self, name: str, *, life: float | None) -> bytes | None:
         """A page or a pointer. With ``life`` it then lives that many seconds."""
         store = self.keyspace.store
         entry = store.read(name)
@@ -159,7 +180,7 @@ class Stored(NamedTuple):
 
     def keep_pages_for(self, life: float) -> None:
         """Have its pages outlive a record that has this many seconds left, and no more."""
-        pages.history(self.record, partial(self.read_beside, life=life + _MARGIN))
+        pages.history(self.record, partial(self.read_page, life=life + _MARGIN))
 
     def change_progress(self, **changes: Any) -> None:
         """Raises ``KeyStateError`` if the record has changed."""
@@ -181,7 +202,7 @@ class Stored(NamedTuple):
         if not is_shorter:
             self.keep_pages_for(life)
         if record.pointer:
-            self.read_beside(record.pointer, life=life + _MARGIN)
+            self._read_beside(record.pointer, life=life + _MARGIN)
         self._write(record, life)
         if is_shorter:
             self.keep_pages_for(life)
@@ -189,7 +210,7 @@ class Stored(NamedTuple):
     def _write(self, record: Record, life: float) -> None:
         """Only if it is still as it was read. It gets a new token, so that a stalled owner can't write over it."""
         store = self.keyspace.store
-        value = pack(os.urandom(TOKEN_BYTES), replace(record, lapses_at=math.inf))
+        value = self.keyspace.pack(self.name, os.urandom(TOKEN_BYTES), replace(record, lapses_at=math.inf))
         try:
             is_written = store.replace(self.name, self.entry.value[:TOKEN_BYTES], value, life)
         except ValueTooLargeError:
@@ -209,4 +230,4 @@ def name_under_step(keyspace: Keyspace, step_key: str) -> str:
 
 
 def arguments_of(keyspace: Keyspace, name: str, record: Record) -> bytes | None:
-    return record.arguments and keyspace.unseal(*record.arguments, "arguments", name)
+    return record.arguments and keyspace.secrets.older.value(*record.arguments, "arguments", name)

@@ -13,6 +13,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ..core.halts import RESTORE_KEY
 from ..core.keyspace import Keyspace, derive_key
 from ..core.record import Record, Step
 from ..core.steps import pages
@@ -22,10 +23,11 @@ from ..errors import KeyStateError
 from ..functions.calls import METHOD
 from ..functions.registry import functions_of
 from ..functions.steps import spec_of
-from ..functions.stored import CHANGED, KeyRecord, StepRecord, Stored, arguments_of, name_under_step
+from ..functions.stored import CHANGED, LOCKED, KeyRecord, StepRecord, Stored, arguments_of, name_under_step
 from ..functions.workflows import Workflow
 from ..options import Policy
 from ..stores.base import can_list
+from ..stores.summary import label_of
 from ..web.declaring.startup import WebRuntime
 from ..web.response.stored import serialise
 
@@ -99,7 +101,7 @@ class Operations:
     def describe(self, found: Stored) -> KeyRecord:
         record = found.record
         expires_in = math.ceil(found.entry.time_left) if math.isfinite(found.entry.time_left) else None
-        if found.state == "unreadable":
+        if found.state == "unreadable" and not found.is_locked:
             return KeyRecord(found.name, expires_in=expires_in)
         steps = tuple(_describe_step(found, step) for step in found.read_steps())
         return KeyRecord(
@@ -115,8 +117,9 @@ class Operations:
             notes=record.notes or {},
             steps=steps,
             response_bytes=None if record.response is None else len(record.response),
-            encrypted=record.encrypted,
+            encrypted=record.encrypted or label_of(found.entry.value) is not None,
             expires_in=None if record.progress and found.is_open_workflow else expires_in,
+            is_workflow=record.is_workflow,
             arguments=self._arguments(found),
             result=self._workflows_result(found),
             is_stuck=found.why_stuck is not None,
@@ -135,7 +138,7 @@ class Operations:
 
     def _workflows_result(self, found: Stored) -> Any:
         record = found.record
-        data = found.keyspace.unseal(record.response, record.encrypted, found.name, record.fingerprint)
+        data = found.keyspace.secrets.older.value(record.response, record.encrypted, found.name, record.fingerprint)
         return _decoded(self._codec_of(record), data) if record.is_workflow and data else None
 
     def settle(self, key: str | KeyRecord, response: Any, step: str | None = None, *, by_name: bool = False) -> None:
@@ -157,8 +160,8 @@ class Operations:
             state="done",
             status=status,
             steps=tuple(replace(step, result=None) for step in record.steps),
-            response=found.keyspace.seal(data, found.name, record.fingerprint),
-            encrypted=found.keyspace.cipher is not None,
+            response=data,
+            encrypted=False,
             arguments=None,
             progress=found.progress if record.is_workflow else None,
             obstacle=None,
@@ -175,7 +178,7 @@ class Operations:
         if step is None:
             raise KeyStateError(f"No step {name!r} was cut off. These were: {[step.name for step in cut_off]}")
         data, _ = _codec_of(found, step).round_trip(result, sys.maxsize)
-        finished = found.keyspace.finish_step(step, data, found.root)
+        finished = replace(step, state="finished", result=data, encrypted=False)
         record = pages.with_step(found.record, finished)
         if len(cut_off) > 1:
             found.overwrite(record, self._ttl)
@@ -209,6 +212,8 @@ class Operations:
     def release(self, key: str | KeyRecord, *, force: bool = False, by_name: bool = False) -> None:
         found = self._read_to_change(key, force=force)
         record = found.record
+        if found.is_locked:
+            return found.delete()
         if found.state == "done" and not isinstance(key, KeyRecord):  # A retry may have finished it just now.
             raise KeyStateError(f"It is done. To have it run a second time, release the record of {found.name}.")
         if record.state != "done" and (record.steps or record.page or record.notes or record.arguments):
@@ -221,6 +226,8 @@ class Operations:
             raise KeyStateError(MISSING)
         if isinstance(key, KeyRecord) and _version(key) != _version(self.describe(found)):
             raise KeyStateError(CHANGED)
+        if found.is_locked and not force:
+            raise KeyStateError(f"{LOCKED} {RESTORE_KEY} If that is lost for good: flask idem release ID --force")
         if found.state == "running" and not force:
             raise KeyStateError("It is still running. Wait for it to end, or for its lease to run out.")
         return found
@@ -267,6 +274,8 @@ def _stuck_reason(found: Stored, steps: tuple[StepRecord, ...]) -> str | None:
             return None
         case "failed":
             return f"Its caller saw it fail with {record.failure or 'an exception'}, so no resumer carries it on."
+        case "locked":
+            return f"{LOCKED} {RESTORE_KEY}"
         case "slow":
             return f"Its attempt has lasted {SLOW_LEASES} leases, and may be hanging."
         case "max_attempts":
@@ -278,7 +287,9 @@ def _stuck_reason(found: Stored, steps: tuple[StepRecord, ...]) -> str | None:
 def _describe_step(found: Stored, step: Step) -> StepRecord:
     is_finished = step.state == "finished"
     unfinished = "running" if found.state == "running" else "cut_off"
-    data = found.keyspace.unseal(step.result, step.encrypted, found.root, step.index) if is_finished else None
+    data = (
+        found.keyspace.secrets.older.value(step.result, step.encrypted, found.root, step.index) if is_finished else None
+    )
     workflow = None if is_finished else _workflow_behind(found, step)
     return StepRecord(
         name=step.name,

@@ -47,7 +47,7 @@ def rehearse(runtime: Runtime, found: Stored) -> Misfit | None:
         claim = _UnsavedClaim(
             keyspace, keyspace.store, found.name, record, needs_no_proof, [], plan.terms, reporter, UNWATCHED
         )
-        claim.takeover = Takeover(found.entry, found.record, pages.history(record, found.read_beside) or [])
+        claim.takeover = Takeover(found.entry, found.record, pages.history(record, found.read_page) or [])
         run = Run(claim, before_step=_stop)
         error = None
         try:

@@ -13,7 +13,7 @@ from functools import partial
 from ..core.halts import Postponed, WorkerDied
 from ..core.keyspace import Keyspace
 from ..core.run import Run
-from ..core.workflows import FIRST_PAUSE, LONGEST_PAUSE
+from ..core.workflows import FIRST_PAUSE
 from ..errors import KeyStateError, WorkflowPending
 from ..functions.aborts import status_of_abort
 from ..functions.stored import KeyRecord, Stored
@@ -31,6 +31,8 @@ logger = logging.getLogger("flask_idem")
 #: run into the kill that follows a SIGTERM.
 GRACE_SECONDS = 5.0
 
+# How soon a resumer looks again at a record that it can't read. Its secret may be back by then.
+_UNREADABLE_PAUSE = 60.0
 _NO_LISTING = "Give the id of the workflow to resume."
 
 
@@ -39,6 +41,7 @@ class Resumer:
         self._runtime = runtime
         self._operations = Operations(runtime)
         self._stopped_at = math.inf
+        self._reported_as_locked: set[str] = set()
 
     @property
     def is_stopping(self) -> bool:
@@ -83,7 +86,7 @@ class Resumer:
             raise KeyStateError(MISSING)
         if not found.record.is_workflow:
             raise KeyStateError("Only a workflow can be resumed. A request is finished by its retry.")
-        if found.why_stuck == "cut_off":
+        if found.why_stuck in ("cut_off", "locked"):
             self._report_if_stuck(found)
         elif found.state not in ("running", "done"):
             yield found.name, partial(self._attempt, found)
@@ -106,7 +109,9 @@ class Resumer:
     def _keep(self, keyspace: Keyspace, appointment: Appointment, now: bool) -> KeyRecord | None:
         """An appointment only says when to look. The record says what to do."""
         found = Stored.read(keyspace, appointment.name)
-        is_for_resumers = found and found.state != "done" and found.why_stuck in (None, "misfit", "slow")
+        is_for_resumers = (
+            found and found.record.state != "done" and found.why_stuck in (None, "misfit", "slow", "locked")
+        )
         if found and is_for_resumers and found.state in ("unknown", "released") and (now or _wait_of(found) <= 0):
             return self._attempt(found)
         if found and found.state == "done":  # Its worker died before it could tidy up.
@@ -151,7 +156,12 @@ class Resumer:
         if (reason := found.why_stuck) in (None, "slow"):  # A slow attempt reports itself, and its record is its own.
             return
         assert reason is not None
-        if found.progress.reported != reason:
+        if reason == "locked":  # Nothing can be noted in such a record.
+            found.keyspace.stuck.add(found.name)
+            if found.name not in self._reported_as_locked:
+                self._reported_as_locked.add(found.name)
+                reporter_for(self._runtime, found).stuck(reason, self._operations.describe(found).stuck_reason)
+        elif found.progress.reported != reason:
             found.keyspace.stuck.add(found.name)
             with suppress(KeyStateError):
                 found.change_progress(reported=reason)
@@ -169,5 +179,5 @@ def _wait_of(found: Stored) -> float:
         case "running":
             return min(found.entry.time_left - found.record.lapses_at, FIRST_PAUSE)
         case "unreadable":
-            return LONGEST_PAUSE
+            return _UNREADABLE_PAUSE
     return found.entry.time_left - found.progress.due_below

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 from ..core.claim import Claim, needs_no_proof
 from ..core.endings import Terms
 from ..core.flows import Flow, around
-from ..core.halts import Misfit
+from ..core.halts import RESTORE_KEY, Misfit
 from ..core.run import Run
 from ..core.workflows import FIRST_PAUSE, AttemptEnding, WorkflowClaim, end_attempt
 from ..errors import ConfigurationError, KeyStateError
 from ..functions.attempts import Attempt, describe_cause
 from ..functions.calls import METHOD, RUNS
-from ..functions.stored import Stored, arguments_of
+from ..functions.stored import LOCKED, Stored, arguments_of
 from ..functions.workflows import MAX_ATTEMPTS, Workflow
 from ..runtime.plans import Plan
 from ..runtime.reporter import Reporter
@@ -66,6 +66,8 @@ def make_attempt(runtime: Runtime, found: Stored, before_step: Callable[[Run], N
 
 def load_call(runtime: Runtime, found: Stored) -> tuple[Workflow, Plan, partial[Any]]:
     """The stored call, in the present code. Raises ``Misfit``."""
+    if found.is_locked:
+        raise Misfit(LOCKED, RESTORE_KEY)
     name = found.record.path
     workflow = runtime.functions.get(name)
     if not isinstance(workflow, Workflow):
@@ -95,6 +97,8 @@ def _take_over(found: Stored, claim: Claim) -> Run:
     if verdict == "unknown":
         with suppress(KeyStateError):
             found.overwrite(replace(found.record, state="unknown", obstacle="The store has lost some of its steps."))
+    if verdict == "locked":
+        raise ConfigurationError(f"Some of its steps are sealed with a secret that this app lacks. {RESTORE_KEY}")
     if verdict != "run":
         raise TakenError
     return Run(claim)

@@ -40,8 +40,7 @@ class Planner:
 
     def _keyspace_of(self, store: Store, prefix: str) -> Keyspace:
         if (store, prefix) not in self.keyspaces:
-            settings = self._settings
-            self.keyspaces[store, prefix] = Keyspace(self._stores.bind(store), prefix, settings.secret, settings.cipher)
+            self.keyspaces[store, prefix] = Keyspace(self._stores.bind(store), prefix, self._settings.secrets)
         return self.keyspaces[store, prefix]
 
     def plan(self, subject: str, layers: Sequence[Layer]) -> Plan:

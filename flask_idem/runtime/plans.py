@@ -66,7 +66,7 @@ class Plan:
         probe = new.side_name(os.urandom(16))
         if old.store is new.store or new.store.insert(probe, os.urandom(TOKEN_BYTES), 10) or not old.store.read(probe):
             return self.previous
-        return self.previous._replace(keyspace=Keyspace(new.store, old.prefix[:-1], new.secret, new.cipher))
+        return self.previous._replace(keyspace=Keyspace(new.store, old.prefix[:-1], new.secrets))
 
 
 def terms_of(policy: Policy, origins: Mapping[str, str]) -> Terms:

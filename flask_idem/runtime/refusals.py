@@ -12,6 +12,11 @@ _REFUSALS = {
     "reused": ("key_reused", None),
     "unknown": ("outcome_unknown", None),
     "unreadable": ("response_unavailable", "This key has been used, and its record can't be read."),
+    "locked": (
+        "response_unavailable",
+        "This key has been used, and its record is sealed with a secret that the server does not have. The app's owner"
+        " can put the earlier secret in SECRET_KEY_FALLBACKS.",
+    ),
     "unproven": ("response_unavailable", None),
     "elsewhere": (
         "response_unavailable",

@@ -43,9 +43,11 @@ class Runtime:
         """Read the settings again if they have changed. An app may change them until its first request."""
         app = self.app
         config = app.config.get_namespace("IDEM_")
-        inputs = config, dict(self.keywords), app.secret_key, app.testing
+        fallbacks = app.config.get("SECRET_KEY_FALLBACKS") or []
+        fallbacks = [fallbacks] if isinstance(fallbacks, (str, bytes)) else list(fallbacks)
+        inputs = config, dict(self.keywords), app.secret_key, fallbacks, app.testing
         if not self.serving and inputs != self._inputs:
-            self.settings = read_settings(config, self.keywords, app.secret_key)
+            self.settings = read_settings(config, self.keywords, app.secret_key, fallbacks)
             self._planner = Planner(app, self.settings, self._stores, self.warn_once)
             self._inputs = inputs
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from werkzeug.urls import iri_to_uri
 
 from ..core.errors import ConfigurationError
-from ..core.sealing import Cipher
+from ..core.secrets import Secrets
 from ..options import APP_WIDE, Layer, parse_options, without_app_wide
 
 
@@ -21,24 +21,23 @@ class Settings:
     #: A URL or a store, as it was given. ``None`` where it is not set.
     store: object
     prefix: str
-    secret: bytes
-    cipher: Cipher | None
+    secrets: Secrets
     docs_url: str | None
 
 
-def read_settings(config: Mapping[str, Any], keywords: Mapping[str, Any], app_secret: object) -> Settings:
+def read_settings(
+    config: Mapping[str, Any], keywords: Mapping[str, Any], app_secret: object, fallbacks: Sequence[object]
+) -> Settings:
     layers: list[Layer] = [
         ("config", parse_options(without_app_wide(config), from_config=True)),
         ("constructor", parse_options(without_app_wide(keywords))),
     ]
     store, prefix, secret, keys, docs_url = (_first(keywords.get(name), config.get(name)) for name in APP_WIDE)
-    secret = _first(secret, app_secret, b"")
     return Settings(
         layers=layers,
         store=store,
         prefix=checked_prefix(prefix, "IDEM_PREFIX"),
-        secret=secret if isinstance(secret, bytes) else str(secret).encode(),
-        cipher=None if keys is None else _cipher(keys),
+        secrets=_secrets(keys, [secret, app_secret], fallbacks),
         docs_url=None if docs_url is None else _docs_url(docs_url),
     )
 
@@ -60,10 +59,18 @@ def _docs_url(value: object) -> str:
     return iri_to_uri(value)
 
 
-def _cipher(keys: Any) -> Cipher:
+def _secrets(keys: Any, secrets: Sequence[object], fallbacks: Sequence[object]) -> Secrets:
     try:
         text = keys.decode() if isinstance(keys, bytes) else keys
-        return Cipher(text.replace(",", " ").split() if isinstance(text, str) else text)
+        encryption_keys = _as_bytes(text.replace(",", " ").split() if isinstance(text, str) else text or ())
+        if keys is None or encryption_keys:
+            return Secrets(encryption_keys, _as_bytes(secrets), _as_bytes(fallbacks))
     except (ValueError, TypeError):
-        message = "IDEM_ENCRYPTION_KEYS must be Fernet keys, newest first. Make one with Fernet.generate_key()."
-        raise ConfigurationError(message) from None
+        pass  # The error would show the key.
+    raise ConfigurationError(
+        "IDEM_ENCRYPTION_KEYS must be Fernet keys, newest first. Make one with Fernet.generate_key()."
+    )
+
+
+def _as_bytes(secrets: Iterable[object]) -> list[bytes]:
+    return [secret if isinstance(secret, bytes) else str(secret).encode() for secret in secrets if secret]

@@ -111,13 +111,6 @@ class Store(ABC):
         existing = self.insert(*first)
         return existing, self.insert(*second) if existing is None else None
 
-    def insert_and_read(self, write: Write, other: str) -> Found:
-        """:meth:`insert`, and then the value under ``other``, which may be skipped if the name is taken. Optional."""
-        existing = self.insert(*write)
-        if existing is None and (entry := self.read(other)):
-            return None, entry.value
-        return existing, None
-
     def replace_soon(self, name: str, token: bytes, value: bytes, ttl: float, then: Then) -> bool:
         """Send a :meth:`replace`, and return ``True`` without waiting for its reply. Optional.
 

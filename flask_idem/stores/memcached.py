@@ -57,19 +57,13 @@ class MemcachedStore(Store):
         self._pools = [Pool(partial(_Connection, address, timeout, context, {}), _is_gone) for address in addresses]
 
     def insert(self, name: str, value: bytes, ttl: float) -> bytes | None:
-        return self._run(name, _Connection.insert, [(name, value, ttl)], [name])[0]
+        return self._run(name, _Connection.insert, [(name, value, ttl)])[0]
 
     def insert_pair(self, first: Write, second: Write) -> Found:
         if self._pool(first.name) is not self._pool(second.name):
             return super().insert_pair(first, second)
-        one, other = self._run(first.name, _Connection.insert, [first, second], [first.name, second.name])
+        one, other = self._run(first.name, _Connection.insert, [first, second])
         return one, other
-
-    def insert_and_read(self, write: Write, other: str) -> Found:
-        if self._pool(write.name) is not self._pool(other):
-            return super().insert_and_read(write, other)
-        existing, value = self._run(other, _Connection.insert, [write], [write.name, other])
-        return existing, value
 
     def read(self, name: str) -> Entry | None:
         return self._run(name, _Connection.read, name)
@@ -126,8 +120,9 @@ class _Connection(Connection):
         self._opened = next(_moments)
         self._claims = claims
 
-    def insert(self, writes: list[Write], names: list[str]) -> list[bytes | None]:
-        """Add the values, and return what others have under ``names``. As a rule that takes one wait."""
+    def insert(self, writes: list[Write]) -> list[bytes | None]:
+        """Add the values, and return what others have under their names. As a rule that takes one wait."""
+        names = [write[0] for write in writes]
         asked = next(_moments)
         for attempt in range(20):
             # If a name is still absent, its noreply add was refused, or a rival's value has just gone. So later
@@ -135,7 +130,7 @@ class _Connection(Connection):
             for name, value, ttl in writes:
                 self.client.add(name, value, self._expiry(ttl), noreply=attempt == 0)
             found = self._fetch(names)
-            if all(write[0] in found for write in writes):
+            if len(found) == len(names):
                 break
         else:
             raise StoreError("memcached neither takes the key nor has it.")

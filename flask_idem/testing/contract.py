@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from ..stores.base import Finding, Store, ValueTooLargeError, Write, can_list
-from ..stores.summary import FORMATS, TOKEN_BYTES, State, Summary
+from ..stores.summary import PLAIN_FORMAT, TOKEN_BYTES, State, Summary
 
 T = TypeVar("T")
 
@@ -42,12 +42,6 @@ class StoreContract:
         assert store.insert_pair(theirs, Write(name, _MINE, _HOUR))[0] == _MINE
         _assert_holds(store, mine.name, _MINE, 600)
         _assert_holds(store, name, _THEIRS)
-
-    def test_an_insert_can_read_another_name(self, store: Store, name: str) -> None:
-        other = f"{name}2"
-        assert store.insert_and_read(Write(name, _MINE, _HOUR), other) == (None, None)
-        assert store.insert_and_read(Write(other, _THEIRS, _HOUR), name) == (None, _MINE)
-        assert store.insert_and_read(Write(name, _THEIRS, _HOUR), other)[0] == _MINE
 
     @pytest.mark.parametrize("size", [0, 256, 900_000])
     def test_only_the_owner_changes_a_value(self, store: Store, name: str, size: int) -> None:
@@ -194,7 +188,7 @@ def _assert_holds(store: Store, name: str, value: bytes, ttl: float = _HOUR) -> 
 
 
 def _record(state: State) -> bytes:
-    return _MINE + FORMATS[-1] + msgspec.msgpack.encode(Summary("done", "POST", "/", b"", (), 0, state))
+    return _MINE + PLAIN_FORMAT + msgspec.msgpack.encode(Summary("done", "POST", "/", b"", (), 0, state))
 
 
 def _replace_soon(store: Store, name: str, token: bytes, value: bytes, told: list[bool]) -> None:

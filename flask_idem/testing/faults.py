@@ -25,7 +25,7 @@ T = TypeVar("T")
 _SHORT_HOLD = 0.5
 _LONG_HOLD = 5.0
 _STORE_CALLS = (
-    *("insert", "insert_pair", "insert_and_read", "read", "read_pair", "replace", "replace_soon", "delete"),
+    *("insert", "insert_pair", "read", "read_pair", "replace", "replace_soon", "delete"),
     *("schedule", "unschedule", "appointments"),
 )
 

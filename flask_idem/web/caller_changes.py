@@ -17,7 +17,7 @@ from .callers.caller import Caller
 from .claimant import Claimant
 from .request.session import steady_entries
 from .request.vendors import is_changing_cookie
-from .response.cookies import changes_in, seal_cookies
+from .response.cookies import changes_in, cookies_to_keep
 
 
 class CallerChange(NoRepr):
@@ -25,8 +25,8 @@ class CallerChange(NoRepr):
 
     claimant: Claimant
     claim: Claim
-    #: The response's cookies, sealed, which a prompt replay repeats.
-    cookies: bytes | None = None
+    #: The response's cookies, which a prompt replay repeats, and the context with which they are sealed.
+    cookies: tuple[bytes, bytes] | None = None
     #: The names under which a retry may come, by store and name, and its callers there.
     _pointers: dict[tuple[Store, str], Pointer] = field(default_factory=dict)
     _callers: list[tuple[str, Caller]] = field(default_factory=list)
@@ -47,7 +47,7 @@ class CallerChange(NoRepr):
                 and "caller" in proof.naming.scope_by
                 and policy.on_duplicate == "replay"
             ):
-                self.cookies = seal_cookies(response, self.claim, incoming.environ)
+                self.cookies = cookies_to_keep(response, self.claim, incoming.environ)
 
     def follow_caller(self, cookies: dict[str, str]) -> None:
         """Find where the caller's retry will come, once it has the session as it is now, and these cookies."""

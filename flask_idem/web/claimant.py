@@ -14,6 +14,7 @@ from msgspec import field
 from werkzeug.exceptions import HTTPException
 
 from ..core.claim import Claim
+from ..core.digests import PROOF_MAC, Mac
 from ..core.flows import run_flow
 from ..core.no_repr import NoRepr
 from ..core.outages import summarise
@@ -79,14 +80,15 @@ class Claimant(NoRepr):
         record = Record(incoming.key, method, path[:_MAX_STORED_PATH], fingerprint, (proof.hashes,), time.time())
         if not (plan.guesses_caller or self.route.placement.is_outermost):
             # Only the gate's look-up compares this, for a retry that a decorator has refused.
-            record.sender = keyspace.mac(fingerprint, incoming.key, credentials_in(incoming.environ))
+            record.sender = self._sender(PROOF_MAC)
+        # Such a key has no body to guess behind it, and earns no response.
+        record.is_key_public = plan.policy.fingerprint is False and plan.policy.on_duplicate != "replay"
 
         pointers = []
         if "caller" in naming.scope_by:
+            verifier = "" if naming.scope is not None and self._has_just_begun_a_session() else caller.verifier
             record.pointer = keyspace.side_name("twin", *parts, fingerprint)  # "twin" is part of the stored format.
-            pointers.append(Pointer(keyspace.store, record.pointer, is_of_request=True, verifier=caller.verifier))
-            if naming.scope is not None:
-                self._fit_to_scope(pointers[0])
+            pointers.append(Pointer(keyspace.store, record.pointer, is_of_request=True, verifier=verifier))
 
         store = self.writes.store_for(keyspace.store) if plan.policy.transaction else keyspace.store
         claim = Claim(
@@ -104,20 +106,18 @@ class Claimant(NoRepr):
         self.callers[claim] = caller, proof
         return claim
 
-    def _fit_to_scope(self, pointer: Pointer) -> None:
-        """A scope function names the same caller on each try, so as a rule the pointer is read and not written.
-
-        ``caller_changes.py`` writes it after all if the response changes the session or sets a cookie.
-        """
-        plan = self.route.plan
+    def _has_just_begun_a_session(self) -> bool:
+        """A hook may have made up a guest, whom the scope function now names. The retry would get another."""
         session = self.incoming.session
-        if session.live.modified and not session.entries and session.steady_now():
-            # A hook has just begun this session, perhaps for a guest whom it made up. The retry would get another.
-            pointer.verifier = ""
-        elif plan.previous is None and (session.in_cookie or not plan.policy.transaction):
-            # In two cases the pointer must be written now. Under previous=, old workers look for it. And a server-side
-            # session saves a login before the request's transaction commits.
-            pointer.only_looks = True
+        return bool(session.live.modified and not session.entries and session.steady_now())
+
+    def _sender(self, mac: Mac) -> bytes:
+        return mac(self.incoming.fingerprint, self.incoming.key, credentials_in(self.incoming.environ))
+
+    def has_credentials_of(self, claim: Claim) -> bool:
+        """Whether the record that the claim has found was sent with this request's credentials, where those count."""
+        sender = claim.found.sender if claim.found else None
+        return sender == claim.record.sender or any(sender == self._sender(mac) for mac in claim.keyspace.secrets.macs)
 
     def _prepare_another_try(self, found: Record | None) -> bool:
         """The key has another request's record. Returns whether this request may still be a rightful one."""

@@ -235,8 +235,8 @@ class Gate(NoRepr):
         route = self._route
         if claim.found and claim.found.cookies and route.plan.is_enforced:
             self._replayed_cookies = cookies_for(verdict, claim, self._incoming.environ)
-        if verdict != "done":
-            caller, proof = claimant.callers[claim]
+        caller, proof = claimant.callers[claim]
+        if verdict != "done" and not (verdict == "locked" and answers.needs_only_the_label(claim, proof)):
             refusal = answers.refusal_of(verdict, claim, proof, self._reporter)
             if verdict == "unproven" and route.placement.has_inner_decorators and caller.token_error:
                 raise caller.token_error  # The app's own check, further in, would have said that the token has expired.
@@ -370,7 +370,7 @@ class Gate(NoRepr):
             verdict, claim = outcome
             # Replay only to the first request's credentials: the scope function may name a caller whom the decorator
             # has just rejected.
-            if verdict in ("absent", "reused") or getattr(claim.found, "sender", None) != claim.record.sender:
+            if verdict in ("absent", "reused") or not claimant.has_credentials_of(claim):
                 return
             if verdict == "unknown":
                 self._reporter.warn(_BEHIND_A_VALIDATOR)

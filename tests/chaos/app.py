@@ -165,7 +165,6 @@ def _witnessed(store, journal):
 
     kind = type(store)  # On the class, since an app may get a copy of its store.
     kind.insert_pair = witnessed(kind.insert_pair)
-    kind.insert_and_read = witnessed(kind.insert_and_read)  # Under a scope function a claim only looks for a pointer.
     return store
 
 

@@ -20,12 +20,13 @@ from sqlalchemy.orm import scoped_session, sessionmaker
 
 from example_app import create_app
 from flask_idem import Idempotency, current_claim, exempt, from_json, idempotent, signals, step
-from flask_idem.core.record import Record, pack
+from flask_idem.core.record import Record
 from flask_idem.stores import SQLAlchemyStore
 from flask_idem.testing import crash
 from tests.integrations.apps import REPLAYED, make_app, post, refusal
 from tests.support.gunicorn import ROOT
 from tests.support.processes import free_port, wait_until
+from tests.support.records import pack
 from tests.support.servers import MemcachedServer, RedisServer
 from tests.support.topologies import admin
 

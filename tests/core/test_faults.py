@@ -13,12 +13,12 @@ from flask_sqlalchemy import SQLAlchemy
 
 from flask_idem import Idempotency, idempotent
 from flask_idem.core import keeper
-from flask_idem.core.record import FORMAT, pack
 from flask_idem.stores import SQLAlchemyStore, SQLiteStore, StoreError, StoreFullError
 from flask_idem.stores.summary import TOKEN_BYTES
 from tests.support.gunicorn import ROOT
 from tests.support.processes import wait_until
 from tests.support.proxy import Proxy
+from tests.support.records import pack
 from tests.support.servers import MemcachedServer, RedisServer
 from tests.support.topologies import admin
 
@@ -287,7 +287,7 @@ def test_a_response_that_the_store_will_never_take_is_kept_without_its_body(new_
     [
         lambda value: b"",
         lambda value: value[:-3],
-        lambda value: value[:TOKEN_BYTES] + bytes([FORMAT[0] + 1]) + value[TOKEN_BYTES + 1 :],
+        lambda value: value[:TOKEN_BYTES] + b"\x04" + value[TOKEN_BYTES + 1 :],
         lambda value: value.replace(b"running", b"someday"),
         lambda value: value.replace(b"POST", b"\xff\xfe\xfd\xfc"),
     ],

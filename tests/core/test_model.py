@@ -18,7 +18,7 @@ from flask_idem.core.halts import Halt
 from flask_idem.core.keeper import Keeper, keepers
 from flask_idem.core.keyspace import Keyspace
 from flask_idem.core.pointers import Pointer
-from flask_idem.core.record import Record, data_of, unpack
+from flask_idem.core.record import Record, data_of
 from flask_idem.core.run import Run
 from flask_idem.core.steps import pages, recalling
 from flask_idem.core.steps import taking as steps
@@ -28,6 +28,7 @@ from flask_idem.core.steps.spec import REPEAT_SECONDS, Spec
 from flask_idem.stores import MemoryStore, Store, StoreError
 from flask_idem.stores.database_writes import DatabaseWrites
 from flask_idem.stores.summary import TOKEN_BYTES
+from tests.support.records import unpack
 
 from .claims import Listener
 from .model import Failed, Model, NoReply, Sender, Try

@@ -13,8 +13,8 @@ from flask import Flask, redirect, request, session
 from freezegun import freeze_time
 
 from flask_idem import Idempotency, IdempotencyError, current_claim, from_form, idempotent, step
-from flask_idem.core.record import unpack
 from flask_idem.stores import MemoryStore
+from tests.support.records import unpack
 from tests.web.helpers import UUID_KEY, fate, send
 
 from .test_format_1 import CASES, GOLDEN, RECORDS, call

@@ -46,8 +46,6 @@ def test_a_pair_takes_one_round_trip_and_so_does_a_replay(remote):
     assert remote.proxy.round_trips == 1
     assert remote.store.insert("a", RIVAL, 60) == CLAIM
     assert remote.proxy.round_trips == 2
-    assert remote.store.insert_and_read(Write("d", RIVAL, 60), "a") == (None, CLAIM)
-    assert remote.proxy.round_trips == 3
 
 
 def test_a_fenced_write_does_not_disturb_the_next_call(remote):

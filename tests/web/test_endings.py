@@ -16,7 +16,7 @@ from werkzeug.test import EnvironBuilder
 
 from flask_idem import RUN_AGAIN, Blueprint, IdempotencyError, current_claim, idempotent, webhook
 from flask_idem.core.keeper import current_keeper
-from flask_idem.core.record import unpack
+from flask_idem.stores.summary import summarise_value
 from flask_idem.testing import crash, store_down
 
 from .helpers import fate, make_app, send, twice
@@ -347,7 +347,7 @@ class TestKeep:
     def test_it_is_in_the_store_before_it_returns(self, app, client, cover, events):
         def view():
             current_claim.keep()
-            return unpack(app.extensions["idem"].keyspace.store.read(events[0].id).value).state
+            return summarise_value(app.extensions["idem"].keyspace.store.read(events[0].id).value).state
 
         cover(view)
         assert send(client).text == "unknown"

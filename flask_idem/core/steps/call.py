@@ -135,7 +135,7 @@ class StepCall(Body):
         run = self.run
         if has_changed := self._has_changed_arguments():
             logger.warning(_CHANGED_ARGUMENTS, str(run.claim.listener), self.spec.name)
-        outcome = run.claim.keyspace.finish_step(self.started, data, run.root)
+        outcome = replace(self.started, state="finished", result=data)
         return replace(outcome, derived=tuple(self.derived | self.derived_inside), changed_arguments=has_changed)
 
     def _has_changed_arguments(self) -> bool:

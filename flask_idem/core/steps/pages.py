@@ -10,8 +10,11 @@ from msgspec.structs import replace
 from ...stores.base import ValueTooLargeError
 from ..endings import Terms
 from ..no_repr import NoRepr
-from ..record import Record, Step, data_of, encode, side_value
+from ..record import Record, Step, data_of, encode
 from ..store_calls import StoreCalls
+
+#: What a page is sealed with, so that no other value beside a record passes for one.
+CONTEXT = b"page"
 
 _TAIL_BYTES = 2048
 _STEP_BYTES = 96
@@ -65,18 +68,17 @@ class OwnPages(NoRepr):
     _values: dict[str, bytes] = msgspec.field(default_factory=dict)
 
     def adopt(self, name: str) -> bytes | None:
-        """Read a page of an earlier attempt."""
+        """Read a page of an earlier attempt. Raises ``LockedError``."""
         if (entry := self.calls.read(name)) is None:
             return None
         terms = self.terms
         if entry.time_left < terms.life + terms.margin / 2:
             self.calls.prolong(name, entry.value, terms.page_life)
         self._values[name] = entry.value
-        return data_of(entry.value)
+        return self.calls.keyspace.open_data(name, data_of(entry.value), CONTEXT)
 
     def put(self, data: bytes) -> str:
-        value = side_value(data)
-        name = self.calls.put_side_value(value, self.terms.page_life)
+        name, value = self.calls.put_side_value(data, CONTEXT, self.terms.page_life)
         self._values[name] = value
         return name
 

@@ -64,7 +64,7 @@ def recall(step: StepCall, known: Step, call: tuple[object, ...]) -> Any:
         run.stop_for_good(f"The step {known.name!r} was interrupted, and the code went on without it.")
     if known.result is None:
         run.stop_for_good(f"The step {known.name!r} has run, but its result was not kept.")
-    data = run.claim.keyspace.unseal(known.result, known.encrypted, run.root, known.index)
+    data = run.claim.keyspace.secrets.older.value(known.result, known.encrypted, run.root, known.index)
     if data is None:
         run.stop(Misfit(f"The step {known.name!r} has run, but no encryption key opens its result.", RESTORE_KEY))
     try:

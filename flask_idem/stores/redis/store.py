@@ -66,9 +66,6 @@ class RedisStore(Store):
     def insert_pair(self, first: Write, second: Write) -> Found:
         return super().insert_pair(first, second) if self._is_cluster else self._insert([first, second])
 
-    def insert_and_read(self, write: Write, other: str) -> Found:
-        return super().insert_and_read(write, other) if self._is_cluster else self._insert([write], ("GET", other))
-
     def read(self, name: str) -> Entry | None:
         return _entry(self._send(("EVAL", _READ, 1, name))[0])
 
@@ -139,11 +136,11 @@ class RedisStore(Store):
         replies: list[Any] = self._server.run(_call, commands)
         return replies
 
-    def _insert(self, writes: Sequence[tuple[str, bytes, float]], *reads: Command) -> Found:
+    def _insert(self, writes: Sequence[tuple[str, bytes, float]]) -> Found:
         commands = []
         for name, value, ttl in writes:
             commands.append(("SET", name, value, b"NX", b"GET", b"PX", math.ceil(ttl * 1000)))
-        replies = self._server.run(_call, [*commands, *reads, *self._wait], name)
+        replies = self._server.run(_call, [*commands, *self._wait], name)
         if self._wait and replies[0] in (None, writes[0][1]):  # A replay needs no replica.
             self._require_replicas(replies)
         return tuple(replies[:2])

@@ -62,13 +62,10 @@ class Transaction(Store):
         return entry.value if entry else self._insert_unseen(name, value, ttl)
 
     def insert_pair(self, first: Write, second: Write) -> Found:
-        existing, rival = self.insert_and_read(first, second.name)
-        return existing, rival or (None if existing else self._insert_unseen(*second))
-
-    def insert_and_read(self, write: Write, other: str) -> Found:
         # Both names are read first, since on SQLite the write shuts other connections out.
-        existing, rival = self.store.read_pair(write.name, other)
-        return existing or self._insert_unseen(*write), rival
+        existing, rival = self.store.read_pair(first.name, second.name)
+        existing = existing or self._insert_unseen(*first)
+        return existing, rival or (None if existing else self._insert_unseen(*second))
 
     def _insert_unseen(self, name: str, value: bytes, ttl: float) -> bytes | None:
         row = self._sql.row(name, value, ttl)

@@ -7,11 +7,13 @@ name. ``guessing/proof.py`` adds many more.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from msgspec import field
 
+from ...core.digests import PROOF_MAC, Mac
 from ...core.no_repr import NoRepr
 from ...runtime.plans import Naming, Plan
 from ...stores.summary import StoredProof
@@ -32,6 +34,7 @@ class Proof(NoRepr):
     hashes: dict[str, bytes] = field(default_factory=dict)
     #: A label that differed from the first request's, once a match has failed.
     difference: str = ""
+    mac: Mac = PROOF_MAC
 
     def note(self, name: object) -> None:
         """The app has looked this up. The caller is known, so its credential may change between tries."""
@@ -42,7 +45,7 @@ class Proof(NoRepr):
         for label in labels:
             if not (label in self.hashes or label in CHANGING_HEADERS or self._may_change(label)):
                 value = self._value_of(label)
-                self.hashes[label] = b"" if value is None else self.naming.keyspace.mac(self.name, label, value)
+                self.hashes[label] = b"" if value is None else self.mac(self.name, label, value)
 
     def _may_change(self, label: str) -> bool:
         return label in self.plan.free_headers
@@ -56,19 +59,25 @@ class Proof(NoRepr):
     def _fits(self, proof: StoredProof) -> bool:
         if isinstance(proof, bytes):  # In format 1, the proof of a caller who was not guessed is empty.
             return not proof
-        return self._accept(proof, Proof(self.plan, self.naming, self.name, self.environ).differences_from(proof))
+        fresh = partial(Proof, self.plan, self.naming, self.name, self.environ)
+        return self._accept(proof, lambda mac: fresh(mac=mac).differences_from(proof))
 
     def differences_from(self, proof: dict[str, bytes]) -> set[str]:
         """The labels in which the two differ, once this one has been given the other's labels."""
         self.add(proof)
         return {label for label, value in self.hashes.items() if proof.get(label) != value}
 
-    def _accept(self, proof: dict[str, bytes], differing: set[str]) -> bool:
-        if differing:
-            self.difference = self.difference or min(differing)
-        else:  # If this request takes the run over, what the earlier attempt read goes on counting.
-            self.add(proof)
-        return not differing
+    def _accept(self, proof: dict[str, bytes], differences_under: Callable[[Mac], set[str]]) -> bool:
+        """An older proof was keyed with one of the app's secrets, so each is tried."""
+        tries = []
+        for mac in self.naming.keyspace.secrets.macs:
+            if not (differing := differences_under(mac)):
+                self.add(proof)  # If this request takes the run over, what the earlier attempt read goes on counting.
+                return True
+            tries.append(differing)
+        closest = min(tries, key=len)
+        self.difference = self.difference or min(closest)
+        return False
 
     def is_same_visitor(self, proofs: tuple[StoredProof, ...]) -> bool:
         """For another request under the same key."""

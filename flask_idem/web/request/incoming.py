@@ -9,11 +9,12 @@ from flask import Request
 from msgspec import field
 
 from ...core.no_repr import NoRepr
+from ...core.packing import UNGUESSABLE_LENGTH
 from ...options import DEFAULT_KEY, KeySource, Policy
 from ...runtime.plans import Naming
 from .body import Body
 from .fingerprint import host_name, path_of, query_of, take_fingerprint
-from .key import UNGUESSABLE_LENGTH, read_key
+from .key import read_key
 from .reads import Reads, watch_headers
 from .session import SentSession
 

@@ -19,8 +19,6 @@ from .jsondata import excerpt, is_dense
 PATTERN_SECONDS = 0.1
 #: JSON or a form is read into memory to find a key in it.
 MAX_SEARCHED_BYTES = 32 * 2**20
-#: A shorter key may be a counter or an order number, which two strangers can share.
-UNGUESSABLE_LENGTH = 20
 FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
 
 _FORM_WAIT_SECONDS = 5.0

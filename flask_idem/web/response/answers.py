@@ -38,6 +38,12 @@ def replay(claim: Claim, policy: Policy, app: Flask, reporter: Reporter) -> Resp
     return response
 
 
+def needs_only_the_label(claim: Claim, proof: Proof) -> bool:
+    """Whether a duplicate can have its usual answer though no key opens the record, as a webhook's can."""
+    is_done = claim.found is not None and claim.found.state == "done" and claim.found_name == claim.name
+    return is_done and claim.record.is_key_public and not proof.hashes
+
+
 def refusal_of(verdict: Verdict, claim: Claim, proof: Proof, reporter: Reporter) -> IdempotencyError:
     refusal = refuse_for(verdict, claim, reporter, proof.explain() if verdict == "unproven" else None)
     is_changed_form = verdict == "reused" and is_browser(proof.environ)

@@ -11,7 +11,8 @@ from flask import Response
 from werkzeug.http import parse_cookie, parse_date
 
 from ...core.claim import Claim
-from ...core.digests import frame
+from ...core.digests import digest, frame
+from ...core.packing import LockedError, is_sealed_data
 from ...core.verdicts import Verdict
 from ...stores.base import StoreError
 from ..request.addresses import client_address
@@ -34,22 +35,29 @@ def _name_and_value(header: str) -> tuple[str, str]:
     return name, "" if is_deleted else value
 
 
-def seal_cookies(response: Response, claim: Claim, environ: dict[str, Any]) -> bytes | None:
-    """They open only for the same request from the same browser."""
-    if not (claim.keyspace.secret and (cookies := response.headers.getlist("Set-Cookie"))):
+def cookies_to_keep(response: Response, claim: Claim, environ: dict[str, Any]) -> tuple[bytes, bytes] | None:
+    """They are kept only sealed, and open only for the same request from the same browser."""
+    if not (claim.keyspace.secrets.keyring.can_seal and (cookies := response.headers.getlist("Set-Cookie"))):
         return None
-    return claim.keyspace.cookie_cipher.seal(frame(cookies), claim.name, claim.record.fingerprint, _browser(environ))
+    return frame(cookies), digest(claim.name, claim.record.fingerprint, _browser(environ))
 
 
 def cookies_for(verdict: Verdict, claim: Claim, environ: dict[str, Any]) -> list[str]:
     """The first response's ``Set-Cookie`` headers, if they are still in the store and are for this browser."""
     assert claim.found is not None and claim.found.cookies is not None
     cookies: list[str] = []
-    binding = claim.found_name, claim.record.fingerprint, _browser(environ)
-    with suppress(StoreError):
-        sealed = claim.calls.read_side_value(claim.found.cookies)
-        if sealed and (data := claim.keyspace.cookie_cipher.unseal(sealed, *binding)):
-            cookies = msgspec.msgpack.decode(data)
+    keyspace = claim.keyspace
+    name = claim.found.cookies
+    place = claim.found_name, claim.record.fingerprint, _browser(environ)
+    with suppress(StoreError, LockedError):
+        if stored := claim.calls.read_side_value(name):
+            is_older = not is_sealed_data(stored)
+            data = (
+                keyspace.secrets.older.cookies(stored, *place)
+                if is_older
+                else keyspace.open_data(name, stored, digest(*place))
+            )
+            cookies = msgspec.msgpack.decode(data) if data else []
     # A refusal repeats only those that delete. A second click on "Log out" must not leave "remember me" in place.
     return [header for header in cookies if verdict == "done" or not _name_and_value(header)[1]]
 

@@ -13,12 +13,13 @@ from functools import partial
 from flask import Flask, current_app
 from werkzeug.datastructures import Authorization, MultiDict
 
+from ....core.packing import UNGUESSABLE_LENGTH
 from ....current import get_request
 from ....runtime.plans import Naming
 from ...request.addresses import client_address
 from ...request.headers import is_credential, personal_names
 from ...request.incoming import Incoming
-from ...request.key import FORM_TYPES, UNGUESSABLE_LENGTH
+from ...request.key import FORM_TYPES
 from ...request.reads import Reads
 from ...request.session import SentSession, describe, steady_entries, texts_of
 from ...request.vendors import is_changing_cookie

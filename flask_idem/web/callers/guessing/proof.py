@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cache
 
 from msgspec.structs import replace
 
+from ....core.digests import PROOF_MAC, Mac
 from ....runtime.plans import Naming, Plan
 from ....stores.summary import StoredProof
 from ...request.addresses import client_address
@@ -116,9 +118,9 @@ class GuessedProof(Proof, kw_only=True):
         names = self.environ.keys() - CHANGING_HEADERS - self.plan.free_headers - set(self.caller.free)
         return sorted(name for name in names if name.startswith("HTTP_"))
 
-    def begun_for(self, caller: GuessedCaller, name: str) -> GuessedProof:
+    def begun_for(self, caller: GuessedCaller, name: str, mac: Mac = PROOF_MAC) -> GuessedProof:
         """A new proof for the same request, with only what this caller has shown."""
-        proof = GuessedProof(self.plan, self.naming, name, self.environ, caller=caller)
+        proof = GuessedProof(self.plan, self.naming, name, self.environ, mac=mac, caller=caller)
         proof.add(caller.shown)
         return proof
 
@@ -133,11 +135,15 @@ class GuessedProof(Proof, kw_only=True):
     def _fits_as(self, caller: GuessedCaller, proof: StoredProof) -> bool:
         if isinstance(proof, bytes):
             facts = caller.shown, caller.readable, caller.free, caller.user is not None
-            return proof == older.format_1_proof(*facts, self.name, self.naming.keyspace.secret)
-        differing = self.begun_for(caller, self.name).differences_from(proof) - {BROWSER}
-        if any(map(is_credential, differing)):
-            differing -= caller.find_tokens()
-        return self._accept(proof, differing)
+            secrets = [b"", *self.naming.keyspace.secrets.keyring.secrets]
+            return any(proof == older.format_1_proof(*facts, self.name, secret) for secret in secrets)
+
+        def differences_under(mac: Mac) -> set[str]:
+            differing = self.begun_for(caller, self.name, mac).differences_from(proof) - {BROWSER}
+            return differing - find_tokens() if any(map(is_credential, differing)) else differing
+
+        find_tokens = cache(caller.find_tokens)
+        return self._accept(proof, differences_under)
 
     def is_same_visitor(self, proofs: tuple[StoredProof, ...]) -> bool:
         """Guests may share a key, as from a cached page, and have no cookie."""
