@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from flask import Response
 from msgspec import field
+from werkzeug.http import parse_cookie
 
 from ..core.claim import Claim
 from ..core.no_repr import NoRepr
 from ..core.pointers import Pointer
 from ..stores.base import Store
+from .browser.field import is_from_field
 from .callers.caller import Caller
 from .claimant import Claimant
 from .request.session import steady_entries
@@ -46,8 +48,20 @@ class CallerChange(NoRepr):
                 incoming.is_unforgeable(policy)
                 and "caller" in proof.naming.scope_by
                 and policy.on_duplicate == "replay"
+                and not self._may_be_any_guest()
             ):
                 self.cookies = seal_cookies(response, self.claim, incoming.environ)
+
+    def _may_be_any_guest(self) -> bool:
+        """Guests who got one cached page share its field's key, and only a session cookie tells them apart.
+
+        Checking the first request is enough, since sealed cookies open only for a retry that brings the same cookies.
+        """
+        app = self.claimant.route.app
+        incoming = self.claimant.incoming
+        if not is_from_field(incoming.key):
+            return False
+        return not parse_cookie(incoming.environ).get(app.session_interface.get_cookie_name(app))
 
     def follow_caller(self, cookies: dict[str, str]) -> None:
         """Find where the caller's retry will come, once it has the session as it is now, and these cookies."""

@@ -14,6 +14,9 @@ from ...options import FORM_FIELD
 
 _INPUT = re.compile(rb"<input\s[^<>]{0,8192}>", re.IGNORECASE)
 _HAS_FIELD = "flask_idem.has_field"
+# The last digits of each key from the field. The key stays a version 4 UUID, with 90 random bits, so it still fits an
+# app's key_pattern and max_key_length. Cached pages outlive a release, so these digits must never change.
+_MARK = "f1e1d000"
 
 
 def idempotency_field(name: str = FORM_FIELD) -> Markup:
@@ -21,8 +24,14 @@ def idempotency_field(name: str = FORM_FIELD) -> Markup:
         vars(request)[_HAS_FIELD] = True
         # This signal comes after every after_request hook. An app that renders no field never pays for it.
         request_finished.connect(_keep_private)
+    key = str(uuid4())[: -len(_MARK)] + _MARK
     # Without autocomplete="off", Firefox puts the old key back into a reloaded form.
-    return Markup('<input type="hidden" name="{}" value="{}" autocomplete="off">').format(name, uuid4())
+    return Markup('<input type="hidden" name="{}" value="{}" autocomplete="off">').format(name, key)
+
+
+def is_from_field(key: str) -> bool:
+    """Whether the key was rendered into a page, which a cache such as Flask-Caching may give to many visitors."""
+    return key.endswith(_MARK)
 
 
 def _keep_private(app: Flask, response: Response) -> None:

@@ -122,12 +122,16 @@ def keeping_alive(app):
         thread.join()
 
 
-def test_chromiums_own_retry_is_replayed(browser, serve):
-    site = serve(make_site(), server=keeping_alive)
+@pytest.mark.parametrize(
+    ("script", "expected"), [(True, ["ann", ["Welcome"], {}]), (False, [None, [], {}])], ids=["script", "field alone"]
+)
+def test_chromiums_own_retry_is_replayed(browser, serve, script, expected):
+    """This guest has no session, so only the script's key brings the cookies back."""
+    site = serve(make_site(script=script), server=keeping_alive)
     browser.get(f"{site.url}/login")
     site.network.losses = 1
     browser.send(**ANN)
-    assert (state(browser), site.runs, len(site.network.posts)) == (["ann", ["Welcome"], {}], ["right"], 2)
+    assert (state(browser), site.runs, len(site.network.posts)) == (expected, ["right"], 2)
 
 
 def test_a_reload_after_a_lost_answer_is_replayed(browser, serve):

@@ -12,13 +12,14 @@ from uuid import uuid4
 
 import pytest
 from flask import redirect, request, request_finished, request_started, session
+from flask_caching import Cache
 from flask_login import logout_user
 from freezegun import freeze_time
 
 from flask_idem import from_form, idempotent
 from tests.integrations.apps import REPLAYED
 
-from .visitors import SESSIONS, holding, make_site
+from .visitors import SESSIONS, holding, make_site, page
 
 TABLES = "SELECT name FROM sqlite_master WHERE type = 'table'"
 NOBODY = [None, [], {}]
@@ -187,6 +188,42 @@ def test_a_server_side_session_that_only_looks_the_same_gets_nothing():
     for each in browser, other:
         each.post("/login", data=data)
     assert (state(other), site.runs) == ([None, [], {"tea": 1}], ["right"])
+
+
+def key_in(response):
+    return re.search('name="idempotency_key" value="(.*?)"', response.text)[1]
+
+
+@pytest.mark.parametrize("scope", [None, lambda: "everyone"], ids=["inferred", "one scope for all"])
+@pytest.mark.parametrize("cookie", [None, ("consent", "yes"), ("session", "")], ids=["none", "another", "empty"])
+def test_a_guest_who_got_the_same_cached_field_gets_no_session(sessions, scope, cookie):
+    site = make_site(sessions, **({"scope": scope} if scope else {}))
+    cache = Cache(site, config={"CACHE_TYPE": "SimpleCache"})
+    site.get("/cached")(cache.cached()(lambda: page("{{ idempotency_field() }}")))
+    guests, keys = [site.test_client(), site.test_client()], set()
+    for guest in guests:
+        keys.add(key := key_in(guest.get("/cached")))
+        guest.delete_cookie("session")
+        if cookie:
+            guest.set_cookie(*cookie)
+        response = guest.post("/login", data=login_form(key, remember="on"))
+    assert (len(keys), response.headers.getlist("Set-Cookie")) == (1, [])
+    assert ([state(guest) for guest in guests], site.runs) == ([ANN, NOBODY], ["right"])
+
+
+@pytest.mark.parametrize(("has_session", "expected"), [(True, ["ann", ["Welcome"], {"tea": 1}]), (False, NOBODY)])
+def test_a_double_click_with_the_fields_key_runs_once_and_needs_a_session_for_its_cookies(site, has_session, expected):
+    browser, data = site.test_client(), login_form(key_in(site.test_client().get("/login")))
+    if has_session:
+        browser.get("/put/tea")
+    again = double_click(browser, "/login", data)
+    assert (again.status_code, again.headers[REPLAYED], state(browser), site.runs) == (303, "true", expected, ["right"])
+
+
+def test_the_fields_key_passes_the_rules_of_an_app_that_wants_version_4_uuids():
+    uuid = "[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}"
+    browser = make_site(key_pattern=uuid, max_key_length=36).test_client()
+    assert browser.post("/login", data=login_form(key_in(browser.get("/login")))).status_code == 303
 
 
 def test_another_user_gets_nothing(sessions):
