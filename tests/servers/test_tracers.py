@@ -71,7 +71,7 @@ def test_every_way_to_declare_works_under_a_tracer(collector, tracer, module, si
         "/observed": [201, 201, 403, 2],
         "/class": [201, "replayed", 403, 1],
         "/below": [201, "replayed", 403, 1],
-        "/above": [201, "replayed", "replayed", 1],
+        "/above": [201, "replayed", 403, 1],
         "/outer": [201, "duplicate", "duplicate", 1],
     }
     assert sign in b"".join([*collector.received, done.stderr])

@@ -30,7 +30,7 @@ from .marks import (
     note_routed,
     own_marks,
 )
-from .placement import place_gate, refuse_place
+from .placement import place_gate
 
 # Routes that the app does not own have forms as well as APIs.
 _HEADER_OR_FORM: Layer = ("default", {"key": (DEFAULT_KEY, KeySource("form", FORM_FIELD))})
@@ -151,7 +151,7 @@ class Coverage:
 
     def _cover(self, route: Route, view: Any, levels: list[Level]) -> None:
         covers = self._covers_of(route)
-        moves_gate = _refuse_loosening(route, view, covers, levels)
+        _refuse_loosening(route, view, covers, levels)
         stated: list[tuple[str, Mark]] = []
         for origin, marks in levels:
             if any(mark.declaration.exempt for mark in marks):
@@ -175,8 +175,6 @@ class Coverage:
         policy = route.plan.policy
         _check_options(route, policy)
         if policy.mode != "off":
-            if moves_gate:
-                refuse_place(_WOULD_LOOSEN.format(route), policy.mode == "enforce")
             marks = [mark for _, mark in stated]
             route.placement = place_gate(self._app, route.endpoint, route.method, marks, policy.mode == "enforce")
 
@@ -217,17 +215,11 @@ def _takes(origin: str, declaration: Declaration, route: Route) -> bool:
     return not declaration.exempt and route.method in (declaration.methods or default)
 
 
-def _refuse_loosening(route: Route, view: Any, covers: list[Cover], levels: list[Level]) -> bool:
-    """A wrapper without a route here may be meant for another app, so it must not undo what this app declares.
-
-    Returns whether one would move the gate, which matters only where the route is enforced.
-    """
-    # A gate above @route stands before the view's decorators, which would then no longer check a retry.
-    moves_gate = len(layers_of(view)) > 1 and not marks_in(view)
-    is_moved = False
+def _refuse_loosening(route: Route, view: Any, covers: list[Cover], levels: list[Level]) -> None:
+    """A wrapper without a route here may be meant for another app, so it must not undo what this app declares."""
     for mark in marks_above(view):
         declaration = mark.declaration
-        if not (_applies(declaration, route) and (moves_gate or _loosens(declaration))):
+        if not _applies(declaration, route):
             continue
         others = [("cover", cover.declaration) for cover in covers]
         others += [(origin, other.declaration) for origin, level in levels for other in level if other is not mark]
@@ -239,9 +231,6 @@ def _refuse_loosening(route: Route, view: Any, covers: list[Cover], levels: list
                 level[:] = [other for other in level if other is not mark]
         elif _loosens(declaration):
             raise ConfigurationError(_WOULD_LOOSEN.format(route))
-        else:
-            is_moved = True
-    return is_moved
 
 
 def _loosens(declaration: Declaration) -> bool:

@@ -1,7 +1,7 @@
 """Where a route's gate stands, and where its view begins.
 
 Each of the two is an entrance: a wrapper that is known by an id. An ``@idempotent`` below ``@route`` is one
-already. Start-up adds one just around the app's own function, and one around everything for a mark above ``@route``.
+already. Start-up adds one just around the app's own function.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ...runtime.decorators import has_way_in, hides_a_function, layers_of, origi
 from ..response.cors import cors_decorator_in
 from ..route import Installation, Placement, view_at
 from .entrances import entrance
-from .marks import Mark, class_of, marks_above, methods_of
+from .marks import Mark, class_of, methods_of
 
 logger = logging.getLogger("flask_idem")
 
@@ -40,34 +40,27 @@ def place_gate(app: Flask, endpoint: str, method: str, marks: list[Mark], enforc
     if written and written.holder in own and not any(map(_is_apps_decorator, layers_of(written.holder))):
         return Placement(written, written, (), False, True, cors, not cls and view is written.holder)
 
-    is_above_route = any(mark in marks for mark in marks_above(view))
     inside: tuple[Installation, ...] = ()
     if has_way_in(own):
         # Other code may call a class's method too, but only this route leads to the copy of a function.
-        is_only_gate = enforced and not (cls or written or is_above_route)
+        is_only_gate = enforced and not (cls or written)
         stand_in = entrance(function, function, _require_request if is_only_gate else None)
         originals[stand_in] = function
         inside = (Installation(owner, name, swapped(own[0], function, stand_in), enforced),)
     if written:
         return Placement(written, function if inside else written, inside, True, bool(inside), cors)
-    if not is_above_route:
-        if inside and not hides_a_function(function):
-            return Placement(function, function, inside, False, True, cors, not cls and len(own) == 1)
-        refuse_place(_no_way_in(endpoint, name, function), enforced)
+    if inside and not hides_a_function(function):
+        return Placement(function, function, inside, False, True, cors, not cls and len(own) == 1)
 
-    # Flask does not call a wrapper that was written above @route, so another takes its place. A gate that only observes
-    # replays nothing, so it may stand here too.
-    outermost = entrance(inside[0].view if inside and not cls else layers[0], _OUTERMOST)
-    originals[outermost] = layers[0]
-    installations = (*(inside if cls else ()), Installation(app.view_functions, endpoint, outermost, enforced))
-    decorated = any(map(_is_apps_decorator, layers))
-    return Placement(_OUTERMOST, function if inside else _OUTERMOST, installations, decorated, bool(inside), cors)
-
-
-def refuse_place(why: str, enforced: bool) -> None:
+    why = _no_way_in(endpoint, name, function)
     if enforced:
         raise ConfigurationError(why)
     logger.warning("With mode='enforce', start-up would fail: %s", why)
+    # A gate that only observes replays nothing, so it may stand outside the decorators.
+    outermost = entrance(layers[0], _OUTERMOST)
+    originals[outermost] = layers[0]
+    outside = (Installation(app.view_functions, endpoint, outermost, enforced),)
+    return Placement(_OUTERMOST, _OUTERMOST, outside, True, False, cors)
 
 
 def _handler_of(cls: type, method: str) -> tuple[Any, str]:
@@ -82,7 +75,7 @@ def _require_request(has_gate: bool) -> None:
     if not has_request_context():
         raise ConfigurationError(
             "A decorator called a covered view outside its request, as in a thread, where it has no key. Add the line"
-            " @idempotent above that decorator, or have it use flask.copy_current_request_context."
+            " @idempotent between @route and that decorator, or have it use flask.copy_current_request_context."
         )
 
 
@@ -94,7 +87,8 @@ def _no_way_in(endpoint: str, name: str, function: Any) -> str:
         fix = "Have it use functools.wraps"
     return (
         f"{endpoint} {problem}, so that decorator would not check a retry. {fix}, or exempt the view. If the decorator"
-        f" need not check retries: app.view_functions[{endpoint!r}] = idempotent(app.view_functions[{endpoint!r}])"
+        " need not check retries, declare the view like this, and pass any options from above its @route:"
+        f" app.view_functions[{endpoint!r}] = idempotent(app.view_functions[{endpoint!r}])"
     )
 
 

@@ -106,17 +106,14 @@ def test_above_the_route_it_may_loosen_what_nothing_else_covers(app, client):
 
 
 @pytest.mark.parametrize("is_decorated", [False, True])
-def test_above_the_route_it_may_add_options_but_not_move_a_blueprints_gate(app, client, is_decorated):
+def test_above_the_route_it_may_add_options_to_a_blueprints(app, client, is_decorated):
     def view():
         return "ok"
 
     blueprint = idempotent(Blueprint("shop", __name__))
     idempotent(on_duplicate=409)(blueprint.post("/")(decorator(view) if is_decorated else view))
     app.register_blueprint(blueprint)
-    if is_decorated:
-        assert "Write it below @route" in raised_by_post(app)
-    else:
-        assert twice(client) == [200, "duplicate"]
+    assert twice(client) == [200, "duplicate"]
 
 
 def test_one_function_wrapped_for_two_routes_keeps_their_options_apart(app, client, cover):

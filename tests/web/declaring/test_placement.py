@@ -1,4 +1,4 @@
-"""A blueprint's, a class's or a cover's gate stands inside all of the view's decorators."""
+"""The gate of a blueprint, a class, a cover or a declaration above @route stands inside the view's decorators."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, partialmethod, update_wrapper, wraps
@@ -328,6 +328,61 @@ def test_an_explicit_gate_stays_where_it_is_written(covering, pay):
     assert fate(send(app.test_client())) == "replayed"
 
 
+def declared_above_its_route(view, **options):
+    app = make_app()
+    app.testing = True
+    idempotent(**options)(app.post("/", endpoint="pay")(view))
+    return app
+
+
+@pytest.mark.parametrize("guard", [*ENTERED, by_the_decorator_package, by_wrapt])
+def test_above_the_route_a_revoked_role_gets_no_replay(pay, runs, guard):
+    assert_checks_each_try(declared_above_its_route(guard(pay)), runs)
+
+
+def test_above_the_route_of_an_async_view(runs):
+    async def pay():
+        return runs()
+
+    assert_checks_each_try(declared_above_its_route(awaiting(pay)), runs)
+
+
+def test_above_the_route_of_a_class_based_view(pay, runs):
+    cls = type("Pay", (MethodView,), {"post": plain(pay), "decorators": [plain]})
+    assert_checks_each_try(declared_above_its_route(cls.as_view("pay")), runs)
+
+
+@pytest.mark.parametrize("guard", [an_object, without_wraps])
+def test_above_the_route_no_way_in_fails_at_start_up_and_the_way_out_works(pay, guard):
+    app = declared_above_its_route(guard(pay), on_duplicate=409)
+    with pytest.raises(ConfigurationError, match=r"any options from above its @route: app\.view_functions\['pay'\] ="):
+        app.extensions["idem"].resolve()
+    app.view_functions["pay"] = idempotent(app.view_functions["pay"], on_duplicate=409)
+    assert twice(app.test_client()) == [201, "duplicate"]
+
+
+def test_above_the_route_a_second_declaration_gets_inside_and_the_options_stay(pay):
+    app = declared_above_its_route(an_object(idempotent(pay)), on_duplicate=409)
+    assert twice(app.test_client()) == [201, "duplicate"]
+    app.config["ALLOWED"] = False
+    assert fate(send(app.test_client())) == 403
+
+
+def test_above_the_route_a_decorator_that_leaves_the_request_behind(pay, runs):
+    with pytest.raises(ConfigurationError, match="outside its request"):
+        send(declared_above_its_route(in_a_thread(pay, carry=lambda view: view)).test_client())
+    assert runs.count == 0
+
+
+def test_a_factory_that_gives_options_to_one_route_of_a_shared_view(covering, pay):
+    view = plain(pay)
+    apps = [covering(view) for _ in range(2)]
+    for app in apps:
+        app.add_url_rule("/other", "other", idempotent(on_duplicate=409)(view), methods=["POST"])
+    for app in apps:
+        assert [twice(app.test_client(), path)[1] for path in ("/", "/other")] == ["replayed", "duplicate"]
+
+
 def test_two_declarations_above_one_route(app, client, pay):
     idempotent(methods=["POST"])(idempotent(methods=["PUT"])(app.route("/", methods=["POST", "PUT"])(by_wrapt(pay))))
     assert twice(client) == twice(client, method="PUT") == [201, "replayed"]
@@ -447,15 +502,13 @@ def test_a_wrapt_decorator_that_looks_its_function_up(covering, pay, runs):
 
 
 @pytest.mark.parametrize("mode", ["observe", "off"])
-@pytest.mark.parametrize("trouble", ["no way in", "hidden", "hidden mark", "above route", "replaced"])
+@pytest.mark.parametrize("trouble", ["no way in", "hidden", "hidden mark", "replaced"])
 def test_only_enforcing_fails_over_where_the_gate_stands(covering, pay, caplog, mode, trouble):
     views = {"no way in": an_object, "hidden": without_wraps}
     view = views.get(trouble, plain)(pay)
     if trouble == "hidden mark":
         view = without_wraps(idempotent(mode=mode)(pay))
     app = covering(view, mode=mode)
-    if trouble == "above route":
-        idempotent(view)
     assert twice(app.test_client()) == [201, 201]
     assert ("start-up would fail" in caplog.text) == (mode == "observe" and trouble != "replaced")
     if trouble == "replaced":
