@@ -13,7 +13,6 @@ from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy import orm
 
 from flask_idem import RUN_AGAIN, ConfigurationError, Idempotency, IdempotencyError, current_claim, idempotent
-from flask_idem.runtime import admission
 from flask_idem.stores import SQLAlchemyStore
 from flask_idem.testing import crash, race
 
@@ -235,8 +234,8 @@ def test_no_view_runs_once_a_wait_for_a_pointer_has_undone_its_hooks(
     shop, waiting, rivals = open_shop(new_store_url(kind), transaction=True), threading.Event(), []
     shop.app.before_request(lambda: shop.db.session.execute(sa.insert(shop.Order)).close() if has_hook else None)
     # The rival's first pause lasts until the first request is over.
-    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: waiting.set() or first_is_over.wait(30))
-    monkeypatch.setattr(admission, "time", clock)
+    clock = SimpleNamespace(time=time.time, sleep=lambda seconds: waiting.set() or first_is_over.wait(30))
+    monkeypatch.setattr("flask_idem.web.claimant.time", clock)
     first_is_over = threading.Event()
 
     def post(api_key):
