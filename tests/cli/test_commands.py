@@ -299,7 +299,7 @@ def test_memcached_cannot_list_but_the_log_has_the_id(app, caplog):
 
 def test_show_describes_a_key_but_not_its_response(app):
     row = read(app, "show", app.ids["done"])
-    assert row.items() >= {"key": "done", "state": "done", "status": 201, "attempt": 1, "encrypted": False}.items()
+    assert row.items() >= {"key": "done", "state": "done", "status": 201, "attempt": 1, "encrypted": True}.items()
     text = run(app, "show", app.ids["done"].removeprefix("idem:").upper()).stdout
     assert [line.split()[0] for line in text.splitlines()] == list(row)
     assert "card 4242" not in text + json.dumps(row)

@@ -32,7 +32,8 @@ def order(store, path="/orders", endpoint="create", base_url="http://shop.exampl
         ({}, {"base_url": "http://shop.example/v1"}, "ran"),
         ({}, {"endpoint": "renamed"}, "replayed"),
         ({"scope": lambda: "alice"}, {"secret": "new"}, "replayed"),
-        ({}, {"secret": "new"}, "response_unavailable"),
+        ({}, {"secret": "new"}, "replayed"),
+        ({"namespace": 1}, {"secret": "new", "encryption_keys": "A" * 43 + "="}, "replayed"),
         ({}, {"fingerprint": False}, "key_reused"),
         ({}, {"base_url": "http://other.example"}, "key_reused"),
     ],
@@ -85,10 +86,9 @@ def test_a_worker_with_the_old_settings_sends_a_newer_key_on_to_another_worker(f
     assert runs_of(fleet.folder, key) == [first.body]
 
 
-@pytest.mark.parametrize("setting", CHANGES)
+@pytest.mark.parametrize("setting", [setting for setting in CHANGES if setting != "scope"])
 def test_the_same_deploy_without_previous_runs_twice(fleet, setting):
     key = new_key()
-    # The newer worker goes first. The other way round, a new scope function finds the request's pointer and refuses.
     for server in (fleet.after, fleet.before):
         final_reply(server, f"/{setting}/orders", key)
     assert [run["worker"] for run in runs_of(fleet.folder, key)] == ["after", "before"]

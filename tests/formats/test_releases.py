@@ -78,11 +78,11 @@ def test_what_the_old_release_stored_for_a_guest_is_replayed(fleet):
     assert final_reply(fleet.new, "/orders", key, {}) == (201, first.body, True)
 
 
-def test_what_today_stores_is_replayed_by_the_old_release(fleet):
+def test_what_today_seals_is_refused_by_the_old_release(fleet):
     for path, kind, headers in [*callers(fleet, "ann"), ("/orders", "short", {}), ("/orders", "uuid", {})]:
         key = str(uuid4()) if kind == "uuid" else new_key()
         first = final_reply(fleet.new, path, key, headers)
-        assert final_reply(fleet.old, path, key, headers) == (201, first.body, True), headers
+        assert refusal(final_reply(fleet.old, path, key, headers)) == UNREADABLE, headers
         assert runs_of(fleet.folder, key) == [first.body]
 
 
@@ -107,7 +107,7 @@ def test_a_sign_up_that_logs_its_caller_in_runs_once(fleet, first_by, retry_by, 
     assert first.status == 201 and cookie
     retry = final_reply(getattr(fleet, retry_by), path, key, cookie if has_cookie else {})
     assert runs_of(fleet.folder, key) == [first.body]
-    assert retry == (201, first.body, True)
+    assert retry == (201, first.body, True) if retry_by == "new" else refusal(retry) == UNREADABLE
 
 
 @DIRECTIONS
@@ -143,7 +143,10 @@ def test_each_release_keeps_out_while_the_other_runs(fleet):
 
         key = new_key()
         with running(fleet.new, path, key, fleet.folder) as first:
-            assert refusal(post(fleet.old, path, key)) == (409, "in_progress")
+            # Only a lock can speak for a claim that is not committed.
+            assert refusal(post(fleet.old, path, key)) == (
+                (409, "in_progress") if path == "/transaction" else UNREADABLE
+            )
         assert runs_of(fleet.folder, key) == [first.result().body]
 
 
@@ -159,7 +162,8 @@ def test_a_race_between_the_releases_runs_once(fleet):
     for path in fleet.paths:
         for key, replies in race([fleet.old, fleet.new], path, [new_key() for _ in range(15)]).items():
             [run] = runs_of(fleet.folder, key)
-            assert all(reply.body == run for reply in replies)
+            assert all(reply.body == run for reply in replies[1::2])
+            assert all(reply.body == run or refusal(reply) == UNREADABLE for reply in replies[::2])
 
 
 def killed(server, path):
@@ -178,9 +182,8 @@ def test_a_key_whose_worker_was_killed_stays_unknown_or_is_taken_over_as_the_app
     assert [len(runs_of(fleet.folder, key)) for key in (held, rerun, recovered)] == [1, 2, 1]
 
     on_hold, on_rerun = final_reply(fleet.old, "/hold", new_held), final_reply(fleet.old, "/rerun", new_rerun)
-    assert refusal(on_hold) == (409, "outcome_unknown")
-    assert on_rerun.body["derived"] == runs_of(fleet.folder, new_rerun)[0]["derived"]
-    assert [len(runs_of(fleet.folder, key)) for key in (new_held, new_rerun)] == [1, 2]
+    assert refusal(on_hold) == refusal(on_rerun) == UNREADABLE
+    assert [len(runs_of(fleet.folder, key)) for key in (new_held, new_rerun)] == [1, 1]
 
 
 @pytest.fixture(params=["sqlite", *SERVERS])

@@ -83,9 +83,15 @@ def test_an_old_worker_tells_a_newer_ones_retry_to_try_again(deploy, runs, view)
     assert (fate(send(later)), runs.count) == ("in_progress", 0)
 
 
-@pytest.mark.parametrize("deploy", ["store", "prefix", "namespace", "no scope", "scope_by", "all"], indirect=True)
+@pytest.mark.parametrize("deploy", ["store", "prefix", "namespace", "scope_by", "all"], indirect=True)
 def test_without_previous_the_change_would_run_it_again(deploy, runs):
     assert [fate(post(deploy(stage, runs))) for stage in ("old", "new")] == [201, 201]
+
+
+@pytest.mark.parametrize("stages", [("old", "new"), ("new", "old")])
+@pytest.mark.parametrize("deploy", ["no scope"], indirect=True)
+def test_adding_or_removing_a_scope_function_runs_nothing_twice(deploy, runs, stages):
+    assert [fate(post(deploy(stage, runs))) for stage in stages] == [201, "response_unavailable"]
 
 
 @neighbours

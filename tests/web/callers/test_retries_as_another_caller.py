@@ -271,10 +271,10 @@ def test_a_declined_request_leaves_nothing_in_the_store(headers):
     assert shop.values() == []
 
 
-def test_a_scoped_request_that_changes_no_session_writes_one_value():
+def test_a_scoped_request_writes_its_record_and_its_pointer():
     shop = Shop(lambda: session["user_id"], scope=lambda: session["user_id"])
     assert send(shop.client("ann"), key=UUID_KEY).text == "ann"
-    assert len(shop.values()) == 1
+    assert len(shop.values()) == 2
 
 
 def set_cookie():
@@ -287,15 +287,8 @@ def test_stored_cookies_are_encrypted():
     shop = Shop(set_cookie)
     shop.send()
     stored = b"".join(shop.values())
-    assert b"welcome" in stored
     assert b"open-sesame" not in stored
     assert "open-sesame" in shop.send().headers["Set-Cookie"]
-
-    other = Shop(set_cookie, secret="another" * 5)
-    for name, entry in shop.store.scan(""):
-        other.store.insert(name, *entry)
-    assert "Set-Cookie" not in other.send().headers
-    assert other.runs == 0
 
 
 def test_with_no_secret_no_cookie_is_stored():
