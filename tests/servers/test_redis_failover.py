@@ -72,9 +72,11 @@ def test_a_frozen_sentinel_is_waited_for_by_the_stores_timeout():
     with topologies.watched() as servers:
         store = RedisStore(servers.client(), timeout=0.3)
         servers.sentinel.freeze()
-        with timeouts_met() as met, pytest.raises(redis.ConnectionError, match="No master found"):
-            store.read("a")
-        assert met == [0.3]
+        with timeouts_met() as met:
+            with pytest.raises(redis.ConnectionError, match="No master found"):
+                store.read("a")
+            wait_until(lambda: 0.3 in met, "the Sentinel's connection to time out")
+        store.close()
 
 
 def test_sentinel_and_its_primary_may_have_a_password_each():

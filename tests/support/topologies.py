@@ -64,7 +64,15 @@ def replicated() -> Iterator[tuple[RedisServer, RedisServer]]:
 class Watched(NamedTuple):
     primary: RedisServer
     replica: RedisServer
-    sentinel: RedisServer
+    sentinels: list[RedisServer]
+
+    @property
+    def sentinel(self) -> RedisServer:
+        return self.sentinels[0]
+
+    @property
+    def url(self) -> str:
+        return f"redis+sentinel://{','.join(f'127.0.0.1:{each.port}' for each in self.sentinels)}/main"
 
     def client(self, **options: Any) -> redis.Redis:
         return Sentinel([("127.0.0.1", self.sentinel.port)], socket_timeout=1).master_for("main", **options)
@@ -75,21 +83,24 @@ class Watched(NamedTuple):
 
 
 @contextmanager
-def watched() -> Iterator[Watched]:
-    """The same under one Sentinel, which takes no stall for a failure until it is told to :meth:`~Watched.hurry`."""
-    with replicated() as (primary, replica):
-        sentinel = RedisServer("--sentinel")
-        (sentinel.folder / "redis.conf").write_text(
-            f"sentinel monitor main 127.0.0.1 {primary.port} 1\n"
-            "sentinel down-after-milliseconds main 120000\n"
-            "sentinel failover-timeout main 3000\n"
-        )
+def watched(count: int = 1) -> Iterator[Watched]:
+    """The same under Sentinels, which take no stall for a failure until told to :meth:`~Watched.hurry`."""
 
-        def knows_the_replica() -> bool:
-            with suppress(IndexError):
-                return admin(sentinel).sentinel_slaves("main")[0]["master-link-status"] == "ok"
-            return False
+    def is_ready(sentinel: RedisServer) -> bool:
+        with suppress(IndexError):
+            knows_the_others = len(admin(sentinel).sentinel_sentinels("main")) == count - 1
+            return knows_the_others and admin(sentinel).sentinel_slaves("main")[0]["master-link-status"] == "ok"
+        return False
 
-        with running(sentinel):
-            wait_until(knows_the_replica, "Sentinel to find the replica")
-            yield Watched(primary, replica, sentinel)
+    with replicated() as (primary, replica), ExitStack() as stack:
+        sentinels = []
+        for _ in range(count):
+            sentinel = RedisServer("--sentinel")
+            (sentinel.folder / "redis.conf").write_text(
+                f"sentinel monitor main 127.0.0.1 {primary.port} 1\n"
+                "sentinel down-after-milliseconds main 120000\n"
+                "sentinel failover-timeout main 3000\n"
+            )
+            sentinels.append(stack.enter_context(running(sentinel)))
+        wait_until(lambda: all(map(is_ready, sentinels)), "each Sentinel to find the replica and the others")
+        yield Watched(primary, replica, sentinels)

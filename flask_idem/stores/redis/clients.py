@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from contextlib import suppress
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -49,14 +48,15 @@ def _sentinel_client(parts: SplitResult) -> Any:
     return sentinel(addresses, sentinel_kwargs=own).master_for(unquote(service), **options)
 
 
-def connect(client: Any, timeout: float) -> Any:
-    """A connection with the client's address, login and TLS settings. The client itself is left as it is."""
+def connect(client: Any, timeout: float, sentinels: object = None) -> Any:
+    """A connection with the client's address, login and TLS settings. The client itself is left as it is.
+
+    :param sentinels: For a Sentinel client, what finds the primary in place of the client's own ``Sentinel``.
+    """
     pool = client.connection_pool
     settings = _bounded(pool.connection_kwargs, timeout)
-    if hasattr(pool, "sentinel_manager"):
-        manager = copy.copy(pool.sentinel_manager)
-        manager.sentinels = [_bounded_sentinel(sentinel, timeout) for sentinel in manager.sentinels]
-        settings["connection_pool"] = type(pool)(pool.service_name, manager).proxy
+    if sentinels:
+        settings["connection_pool"] = type(pool)(pool.service_name, sentinels).proxy
     connection = pool.connection_class(**settings)
     connection.connect()
     return connection
@@ -77,7 +77,8 @@ def bounded_cluster(client: Any, timeout: float) -> Any:
     )
 
 
-def _bounded_sentinel(client: Any, timeout: float) -> Any:
+def bounded_sentinel(client: Any, timeout: float) -> Any:
+    """A client for the same Sentinel, with the store's timeout."""
     pool = client.connection_pool
     settings = _bounded(pool.connection_kwargs, timeout)
     return type(client).from_pool(type(pool)(connection_class=pool.connection_class, **settings))

@@ -19,19 +19,24 @@ Command = tuple[Any, ...]
 class RedisConnection(Connection):
     """One connection of redis-py or valkey-py."""
 
-    def __init__(self, client: Any, timeout: float) -> None:
+    def __init__(self, client: Any, timeout: float, sentinels: object = None) -> None:
         super().__init__()
         #: True once the server has let this connection run the Lua script that ends a claim.
         self.can_finish = False
-        self._raw = connect(client, timeout)
+        self._raw = connect(client, timeout, sentinels)
+
+    def require_primary(self) -> None:
+        """Raise ``ConnectionError`` if the server is known to have been replaced. The pool then connects afresh."""
 
     def exchange(self, commands: Sequence[Command]) -> list[Any]:
         """Send the commands in one round trip, and return the replies. A refusal is returned as its exception."""
+        self.require_primary()
         self._raw.send_packed_command([b"".join(map(pack_command, commands))], False)
         return self.read_owed_replies(len(commands))
 
     def defer(self, commands: list[Command], then: Then) -> None:
         """Send a write without waiting. ``then`` later hears that it landed if the last command answers 1."""
+        self.require_primary()
         self._raw.send_packed_command(list(map(pack_command, commands)), False)
         if len(commands) > 1:
             # A large value may still be in the socket's send buffer. If the worker died with an earlier reply unread,
@@ -42,6 +47,7 @@ class RedisConnection(Connection):
 
     def read_owed_replies(self, expected: int = 0) -> list[Any]:
         """Read the replies to the owed writes, which come first, and then return the ``expected`` ones."""
+        self.require_primary()  # A write that only the old primary has confirmed must be repeated.
         replies = []
         for _ in range(len(self.owed) + expected):
             try:
@@ -62,7 +68,8 @@ class RedisConnection(Connection):
 
 
 def pool_to(client: Any, timeout: float) -> Pool[RedisConnection]:
-    return Pool(
-        partial(RedisConnection, client, timeout),
-        lambda error: is_a(error, "ConnectionError", "TimeoutError", "ReplicaError"),
-    )
+    return Pool(partial(RedisConnection, client, timeout), is_gone)
+
+
+def is_gone(error: BaseException) -> bool:
+    return is_a(error, "ConnectionError", "TimeoutError", "ReplicaError")

@@ -20,6 +20,7 @@ from .clients import client_from_url
 from .cluster import Cluster
 from .connection import Command, RedisConnection, pool_to
 from .scan import STAGED, batches, may_be_unfinished
+from .sentinel import SentinelPool
 
 # Scripts are sent whole every time. They are short, and so a restart, failover or SCRIPT FLUSH needs no handling.
 _IF_OWNED = f"#!lua flags=allow-oom\nif redis.call('GETRANGE',KEYS[1],0,{TOKEN_BYTES - 1})==ARGV[1] then "
@@ -54,7 +55,13 @@ class RedisStore(Store):
         if inspect.iscoroutinefunction(getattr(client, "execute_command", None)):
             raise TypeError("RedisStore can't use an asyncio client. Give it a URL, or a redis.Redis.")
         self._is_cluster = hasattr(client, "nodes_manager")
-        self._server = Cluster(client, timeout) if self._is_cluster else pool_to(client, timeout)
+        self._server: Cluster | Pool[RedisConnection]
+        if self._is_cluster:
+            self._server = Cluster(client, timeout)
+        elif hasattr(getattr(client, "connection_pool", None), "sentinel_manager"):
+            self._server = SentinelPool(client, timeout)
+        else:
+            self._server = pool_to(client, timeout)
         self._replicas = wait_for_replicas
         #: What follows each write that the replicas must confirm.
         self._wait = [("WAIT", wait_for_replicas, math.ceil(timeout * 800))] if wait_for_replicas else []
