@@ -65,7 +65,8 @@ def test_a_write_that_only_the_old_primary_confirmed_has_not_landed():
         assert told == [False]
 
 
-def test_a_sentinel_that_missed_the_failover_counts_only_once_the_others_are_gone():
+def test_a_sentinel_that_missed_the_failover_counts_only_once_the_others_are_long_gone(monkeypatch):
+    monkeypatch.setattr("flask_idem.stores.redis.sentinel._TRUSTED_SECONDS", 600)
     with topologies.watched() as servers:
         mark(servers)
         for server in servers.primary, servers.replica:
@@ -80,11 +81,12 @@ def test_a_sentinel_that_missed_the_failover_counts_only_once_the_others_are_gon
             assert held(store, "who") == b"old"
             fail_over(servers.sentinel)
             wait_for_primary(store, b"new")
+            servers.sentinel.stop()
             for _ in range(100):
                 time.sleep(0.01)
                 assert held(store, "who") == b"new"
             # Sentinels that were set up afresh look the same: all that answer have a lower epoch.
-            servers.sentinel.stop()
+            monkeypatch.undo()
             wait_for_primary(store, b"old")
 
 

@@ -44,7 +44,7 @@ class Watch:
         #: Stays as it is while no Sentinel answers.
         self.primary: tuple[str, int] | None = None
         self._epoch = -1
-        self._trusted_until = 0.0
+        self._heard_at = 0.0
         self._lock = threading.Lock()
         self._watches = watches
         self._manager = pool.sentinel_manager
@@ -97,8 +97,9 @@ class Watch:
         """Sentinels learn of a failover at different times. As among themselves, the highest epoch wins."""
         with self._lock:
             now = time.monotonic()
-            if epoch > self._epoch or (epoch, primary) == (self._epoch, self.primary) or now > self._trusted_until:
-                self._epoch, self.primary, self._trusted_until = epoch, primary, now + _TRUSTED_SECONDS
+            is_repeated = (epoch, primary) == (self._epoch, self.primary)
+            if epoch > self._epoch or is_repeated or now > self._heard_at + _TRUSTED_SECONDS:
+                self._epoch, self.primary, self._heard_at = epoch, primary, now
 
 
 class SentinelConnection(RedisConnection):
