@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from flask import Flask
@@ -15,10 +15,10 @@ from .core.shutdown import before_sigterm
 from .errors import ConfigurationError
 from .functions.once import Once
 from .functions.registry import register
-from .functions.stored import KeyRecord
 from .functions.workflows import MAX_ATTEMPTS, Workflow
 from .operations.crew import Crew
 from .operations.operations import Operations
+from .operations.records import KeyRecord
 from .operations.resumer import Resumer
 from .options import AppOptions, FunctionOptions, ViewOptions, parse_options, without_app_wide
 from .web.browser.field import idempotency_field
@@ -184,50 +184,64 @@ class Idempotency:
         :raises KeyStateError: That key is missing, or is no workflow.
         :raises NotImplementedError: There is no ``key``, and the store can't list its keys, as memcached can't.
         """
-        resumer = Resumer(self._apps.current())
+        if key is not None:
+            return list(filter(None, [self._operations().resume(key)]))
         records: list[KeyRecord] = []
         with Crew(concurrency, records.append) as crew:
-            crew.start(resumer.due_jobs(now=now) if key is None else resumer.named_jobs(key))
+            crew.start(Resumer(self._apps.current()).due_jobs(now=now))
         return records
 
-    def keys(self, state: str | None = None) -> Iterator[KeyRecord]:
+    def keys(
+        self,
+        state: str | None = None,
+        *,
+        stuck: bool | None = None,
+        path: str | None = None,
+        notes: Mapping[str, object] | None = None,
+    ) -> Iterator[KeyRecord]:
         """The live keys, in no order: ``for key in idem.keys("unknown"): ...``. It goes through the whole store.
 
         :param state: Only those that are ``running``, ``unknown``, ``released``, ``done`` or ``unreadable``.
+        :param stuck: Only those whose ``is_stuck`` is this.
+        :param path: Only those with this path, or this function's name.
+        :param notes: Only those that have all of these notes, as in ``notes={"order": 114}``.
         :raises ValueError: That is no state.
         :raises NotImplementedError: The store can't list its keys, as memcached can't.
         """
-        return self._operations().keys(state)
+        return self._operations().keys(state, stuck=stuck, path=path, notes=notes)
 
     def key(self, id: str) -> KeyRecord | None:
         """One key, or ``None`` if it has expired or was given back: ``idem.key(event.id)``.
 
-        :raises KeyStateError: That is no id.
+        :param id: Its first eight digits will do, where the store can list its keys.
+        :raises KeyStateError: That is no id, or several begin like that.
         """
         return self._operations().key(id)
 
-    def settle(self, id: str | KeyRecord, response: Any, *, step: str | None = None) -> None:
+    def settle(self, id: str | KeyRecord, response: Any, *, step: str | None = None, by: str | None = None) -> None:
         """Make an unknown key done, so that its retries get this answer: ``idem.settle(id, ({"paid": True}, 201))``.
 
-        :param id: The key's id, or its record. With the record, nothing happens if the key has changed since, and
-            no resumer carries on a workflow whose caller has seen it fail.
+        :param id: The key's id, which stands for its open workflow too. Or its record alone: then nothing happens if
+            the key has changed since, and no resumer carries on a workflow whose caller has seen it fail.
+        :param by: Who has decided, for the key's history.
         :param response: Anything that a view may return. For a function's key or a step, its result.
         :param step: Settle only this step, which was cut off. A retry or a resumer then does the remaining ones.
         :raises KeyStateError: The key is missing, running or done, or changed meanwhile.
         """
-        self._operations().settle(id, response, step)
+        self._operations(by).settle(id, response, step=step)
 
-    def release(self, id: str | KeyRecord) -> None:
+    def release(self, id: str | KeyRecord, *, by: str | None = None) -> None:
         """Let the next retry run: ``idem.release(id)``. Finished steps stay finished, and one that was cut off runs.
 
-        :param id: The key's id, or its record. With the record, nothing happens if the key has changed since, and
-            no resumer carries on a workflow whose caller has seen it fail.
+        :param id: The key's id, which stands for its open workflow too. Or its record alone: then nothing happens if
+            the key has changed since, and no resumer carries on a workflow whose caller has seen it fail.
+        :param by: Who has decided, for the key's history.
         :raises KeyStateError: The key is missing, running or done, or changed meanwhile.
         """
-        self._operations().release(id)
+        self._operations(by).release(id)
 
-    def _operations(self) -> Operations:
-        return Operations(self._apps.current())
+    def _operations(self, by: str | None = None) -> Operations:
+        return Operations(self._apps.current().app, by=by)
 
 
 def _check_name_and_key(what: str, name: object, key: object) -> None:

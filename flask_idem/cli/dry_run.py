@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import click
 
-from ..operations.operations import Operations
+from ..operations.finding import Finder
 from ..operations.rehearsal import open_workflows, rehearse
 from ..web.declaring.startup import WebRuntime
 from .output import printable, report
@@ -17,7 +17,7 @@ _NAMED_IDS = 5
 def dry_run(runtime: WebRuntime, workflow: str | None, as_json: bool) -> None:
     count = 0
     ids_by_cause: dict[tuple[str, str | None, str], list[str]] = defaultdict(list)
-    for keyspace in Operations(runtime).listable_keyspaces(""):
+    for keyspace in Finder(runtime).listable_keyspaces(""):
         for found in open_workflows(keyspace):
             if workflow in (None, found.record.path):
                 count += 1

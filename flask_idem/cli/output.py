@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shlex
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import click
 import msgspec
 
-from ..functions.stored import KeyRecord
+from ..operations.records import Item, KeyRecord
 
 Row = dict[str, Any]
 
@@ -20,6 +21,28 @@ def as_row(key: KeyRecord) -> Row:
     fields["created"] = key.created and key.created.isoformat(timespec="seconds")
     row: Row = msgspec.to_builtins(fields, str_keys=True, enc_hook=lambda model: model.model_dump(mode="json"))
     return row
+
+
+def row_of_item(item: Item) -> Row:
+    """The outermost key, with the state and the cause of the one that an action is about."""
+    subject = item.subject
+    related = [as_row(key) for key in item.keys[1:]]
+    return as_row(item.keys[0]) | {"state": subject.state, "cause": subject.cause, "related": related}
+
+
+def next_commands(item: Item) -> str:
+    """What a person can do about it, a command on each line."""
+    key = item.subject
+    id = item.id
+    step = next((step.name for step in reversed(key.steps) if step.state == "cut_off"), "")
+    commands = {
+        "resume": f"to try again:                flask idem resume {id}",
+        "settle_step": f"if the step took effect:     flask idem settle {id} --step {shlex.quote(step)} --body FILE",
+        "release": f"if it did nothing:           flask idem release {id}",
+        "settle": f"to end it, with an answer:   flask idem settle {id} --body FILE",
+    }
+    lines = [printable(f"  {command}") for action, command in commands.items() if action in item.actions]
+    return "\n".join(["Next:", *lines]) if lines and item.cause else ""
 
 
 def report(data: object, text: str, as_json: bool) -> None:

@@ -6,7 +6,7 @@ import json
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import count, islice
@@ -14,15 +14,17 @@ from itertools import count, islice
 import click
 
 from ..core.outages import summarise
-from ..functions.stored import KeyRecord
+from ..operations.acting import Operator
 from ..operations.crew import Crew, Job
+from ..operations.finding import Finder
 from ..operations.operations import Operations
+from ..operations.records import Item, KeyRecord
 from ..operations.resumer import Resumer
 from ..stores.base import can_list
 from ..web.declaring.startup import WebRuntime
 from .dry_run import dry_run
 from .group import command
-from .output import as_row, printable
+from .output import as_row, next_commands, printable
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _NAP_SECONDS = 0.1
@@ -30,7 +32,7 @@ _NAMED_KEYS = 10
 
 
 @command
-@click.argument("id", required=False)
+@click.argument("ids", nargs=-1)
 @click.option("--now", is_flag=True, help="Leave no pause after a workflow's last attempt.")
 @click.option("--watch", is_flag=True, help="Keep looking for work until SIGTERM or SIGINT.")
 @click.option("--interval", type=click.FloatRange(0.01), default=0.5, show_default=True, help="Seconds between looks.")
@@ -40,7 +42,7 @@ _NAMED_KEYS = 10
 @click.option("--workflow", metavar="NAME", help="With --stuck or --dry-run: only the workflows of this name.")
 def resume_command(
     runtime: WebRuntime,
-    id: str | None,
+    ids: Sequence[str],
     now: bool,
     watch: bool,
     interval: float,
@@ -50,15 +52,15 @@ def resume_command(
     workflow: str | None,
     as_json: bool,
 ) -> None:
-    """Make one attempt at each workflow that is due, or at the one with this id.
+    """Make one attempt at each workflow that is due, or at those with these ids.
 
     It fails while any workflow waits for a person.
     """
-    if [id is not None, watch, stuck, is_dry_run].count(True) > 1:
-        raise click.UsageError("Give only one of an id, --watch, --stuck and --dry-run.")
+    if [bool(ids), watch, stuck, is_dry_run].count(True) > 1:
+        raise click.UsageError("Give only one of ids, --watch, --stuck and --dry-run.")
     if workflow is not None and not (stuck or is_dry_run):
         raise click.UsageError("--workflow goes with --stuck or --dry-run.")
-    if id is None and not can_list(runtime.keyspace.store):
+    if not ids and not can_list(runtime.keyspace.store):
         raise click.ClickException(
             "This store can't list its keys. Take the id from a log line or an event, and use: flask idem resume ID"
         )
@@ -72,9 +74,18 @@ def resume_command(
             looks = (resumer.watched_jobs(now=now and number == 0) for number in count())
             return _keep_looking(lambda: crew.start(next(looks)), resumer, interval)
         jobs: Iterable[Job] = resumer.stuck_jobs(workflow) if stuck else resumer.due_jobs(now=now)
-        crew.start(jobs if id is None else resumer.named_jobs(id))
-    waiting = resumer.stuck_keys() if id is None else filter(None, [Operations(runtime).key(id)])
-    _fail_for([key for key in islice(waiting, _NAMED_KEYS + 1) if key.is_stuck])
+        crew.start(_named_jobs(runtime, resumer, ids) if ids else jobs)
+    operations = Operations(runtime.app)
+    items = filter(None, map(operations.item, ids or (key.id for key in resumer.stuck_keys())))
+    _fail_for(list(islice((item for item in items if item.subject.is_stuck), _NAMED_KEYS + 1)))
+
+
+def _named_jobs(runtime: WebRuntime, resumer: Resumer, ids: Sequence[str]) -> Iterator[Job]:
+    """A workflow whose caller saw it fail starts again only if it is named alone."""
+    operator = Operator(runtime, Finder(runtime), None)
+    for found in [operator.read(id)[-1] for id in ids]:
+        if len(ids) == 1 or not found.progress.is_seen:
+            yield from resumer.named_jobs(found)
 
 
 def _print_attempt(as_json: bool, key: KeyRecord) -> None:
@@ -86,12 +97,15 @@ def _print_attempt(as_json: bool, key: KeyRecord) -> None:
     )
 
 
-def _fail_for(stuck: list[KeyRecord]) -> None:
-    lines = [printable(f"  {key.path} {key.id}: {key.stuck_reason}") for key in stuck[:_NAMED_KEYS]]
+def _fail_for(stuck: list[Item]) -> None:
+    lines = []
+    for item in stuck[:_NAMED_KEYS]:
+        key = item.subject
+        lines += [printable(f"{key.path} {key.id}: {key.stuck_reason}"), *next_commands(item).splitlines()[1:]]
     if len(stuck) > _NAMED_KEYS:
-        lines.append("  and more. See them all with: flask idem list --state unknown")
+        lines.append("There are more. See them all with: flask idem list --stuck")
     if lines:
-        raise click.ClickException("\n".join(["Waiting for a person:", *lines, "Next: flask idem show ID"]))
+        raise click.ClickException("\n".join(["Waiting for a person:", *lines, "To see its steps: flask idem show ID"]))
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from flask import Flask
 
 from ..errors import ConfigurationError
 from ..stores.extras import needs_extra
-from .census import counts_of
 from .counters import BUCKETS, DURATION, METRICS, OLDEST, STUCK, UNKNOWN, Add, Metric, Recorder
+from .gauges import counts_of
 
 with needs_extra("prometheus"):
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, make_wsgi_app, multiprocess, values

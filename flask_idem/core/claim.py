@@ -25,6 +25,7 @@ from ..stores.database_writes import DatabaseWrites
 from ..stores.summary import TOKEN_BYTES, StoredProof
 from .endings import Terms
 from .fence import Fence
+from .history import history_with
 from .keeper import PendingWrite, current_keeper
 from .keyspace import Keyspace
 from .no_repr import SET_LATER, NoRepr
@@ -249,6 +250,7 @@ class Claim(NoRepr):
         # Both are set before the write, so that the name can be given back if the reply is lost.
         self.takeover = Takeover(entry, found, steps)
         self.record = self.successor_of(found)
+        self.record.history = history_with(self.record, "attempt")
         # A recovery stays "unknown", so that dying in the middle of one never qualifies for a rerun.
         self.record.state = "running" if may_run else "unknown"
         if self._fence.write(self._fence.stamp(self.record), terms.life, over=entry.value[:TOKEN_BYTES]):

@@ -61,6 +61,22 @@ class Progress(msgspec.Struct, array_like=True, gc=False):
     is_slow: bool = False
 
 
+Kind = Literal["attempt", "failed", "settled", "released"]
+
+
+class Happening(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """One line of a record's history."""
+
+    #: The writer's wall clock, for people to read.
+    time: float
+    kind: Kind
+    attempt: int
+    #: An error's message, or the name of the step that was settled.
+    detail: str | None = None
+    #: The operator.
+    by: str | None = None
+
+
 class Record(Summary):
     response: bytes | None = None
     #: Up to format 3, a response was encrypted by itself.
@@ -106,6 +122,10 @@ class Record(Summary):
     patches: dict[str, bool] | None = None
     #: Whoever knows the key learns nothing by it, as with a webhook's, so a sealed record leaves all of it readable.
     is_key_public: bool = False
+    #: What has happened since the first attempt began, oldest first. ``history.py`` keeps it short.
+    history: tuple[Happening, ...] = ()
+    #: The name of the latest workflow that this run has called.
+    workflow: str | None = None
 
     @property
     def is_workflow(self) -> bool:

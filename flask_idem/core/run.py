@@ -15,6 +15,7 @@ from .claim import Answer, Claim
 from .endings import GIVE_BACK, HOLD, STORE, Effect, Ending, Fate, fate_of
 from .errors import StepError
 from .halts import PATCH_IT, Halt, Misfit
+from .history import history_with, message_of
 from .no_repr import NoRepr
 from .outages import summarise
 from .record import encode
@@ -182,6 +183,10 @@ class Run(Body):
         """``recover`` has found the earlier attempt's answer, so no ending gives the key back."""
         self.is_kept = True
 
+    def note_workflow(self, name: str) -> None:
+        """The run calls the workflow that has this stored name. The claim's next write says so."""
+        self.claim.record.workflow = name
+
     def cancel_release(self) -> None:
         self.is_released = False
 
@@ -272,6 +277,7 @@ class Run(Body):
             claim.record.failure = None if cause is None else type(cause).__name__
             claim.record.obstacle = getattr(error, "detail", None) if is_obstacle else None
             claim.record.status = answer.status
+            claim.record.history = history_with(claim.record, "failed", None if cause is None else message_of(cause))
             claim.leave_open()
 
     def commit_early(self) -> None:

@@ -76,6 +76,8 @@ class Attempt(Call, kw_only=True):
             return (refusal_in(error) or error) if claim.has_confirmed_its_end else _pending(claim)
         claim.writes.leave()
         ending, error = _judge(run, error)
+        if ending is not AttemptEnding.FAILURE:
+            self.reporter.expect_another_attempt()
         answer = Answer(status_of_abort(error), pack_abort(error)) if ending is AttemptEnding.ANSWER else None
         if end_attempt(run, ending, error, answer) is not OPEN or ending is AttemptEnding.KILL:
             return refusal_in(error) or error
@@ -138,7 +140,9 @@ class CallersAttempt(Attempt, kw_only=True):
 
     def step_in(self, outer: Run) -> Spec | None:
         if not self.has_place:
-            return super().step_in(outer)
+            if spec := super().step_in(outer):  # The write that begins the step then saves this, ahead of a kill.
+                outer.note_workflow(self.name_in(self.plan.naming, self.identity))
+            return spec
         return Spec(self.once.name, self.once.codec, "", self._canonical_json_as_step, math.inf, has_own_claim=True)
 
     def _canonical_json_as_step(self, call: partial[Any], *, older: bool = False) -> bytes:
@@ -166,7 +170,9 @@ class CallersAttempt(Attempt, kw_only=True):
     def make_claim(self, naming: Naming) -> Claim:
         claim = super().make_claim(naming)
         claim.record.arguments = self._packed, False
-        claim.record.owner = self.outer.claim.name if self.outer else None
+        if self.outer is not None:
+            claim.record.owner = self.outer.claim.name
+            self.outer.note_workflow(claim.name)
         return claim
 
     def decide(self, may_wait: bool) -> Any:

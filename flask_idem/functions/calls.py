@@ -287,6 +287,8 @@ class Call(NoRepr):
         if halt is not None and not isinstance(error, KILLS):
             error = halt
             self.reporter.stopped(halt)
+            if isinstance(halt, WorkflowHalt) and run.may_be_resumed:
+                self.reporter.expect_another_attempt()
         run.claim.writes.leave()
         with suppress(StoreError):
             run.end(Ending.FAILED if isinstance(error, Exception) else Ending.INTERRUPTED, Answer(None, None), error)

@@ -1,12 +1,10 @@
-"""A key in a store, and what an operator sees of it."""
+"""A record as it was read from a store, and the writes to it that no claim makes."""
 
 from __future__ import annotations
 
 import math
 import os
 from contextlib import suppress
-from dataclasses import dataclass, field
-from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +16,7 @@ from ..core.packing import LockedError, LockedRecord
 from ..core.pointers import unpack_pointer
 from ..core.record import Progress, Record, Step, data_of
 from ..core.steps import pages
-from ..core.workflows import StuckReason, why_stuck
+from ..core.workflows import FIRST_PAUSE, StuckReason, why_stuck
 from ..errors import KeyStateError
 from ..stores.base import Entry, ValueTooLargeError
 from ..stores.summary import TOKEN_BYTES
@@ -28,77 +26,10 @@ CHANGED = "It has changed meanwhile, and was left as it is. Look at it again."
 
 # The seconds by which a page or a pointer outlives its record.
 _MARGIN = 60
+# How soon a resumer looks again at a record that it can't read. Its secret may be back by then.
+_UNREADABLE_PAUSE = 60.0
 # Stands for a record that can't be read. It has no steps and no arguments.
 _UNREADABLE = Record("", "", "", b"", (), 0)
-
-
-@dataclass(frozen=True)
-class StepRecord:
-    """A step of a :class:`KeyRecord`: ``[step.name for step in key.steps if step.state == "cut_off"]``."""
-
-    #: Its ``name=``, or else its function's name.
-    name: str
-    #: ``finished``, ``running``, or ``cut_off`` where it began and did not finish. ``failed`` or ``skipped`` where the
-    #: run has gone on without its result.
-    state: str
-    #: What ``current_claim.derive_key()``, with no name, gives this call of the step.
-    derived_key: str
-    #: What it returned, until the key is done. Otherwise ``None``.
-    result: Any = None
-    #: If it is a workflow that did not return: that workflow's id. Its steps have the keys that other services saw.
-    workflow: str | None = None
-
-
-@dataclass(frozen=True)
-class KeyRecord:
-    """What is known of one key, as ``idem.key(id)`` returns it. It never holds the response."""
-
-    #: What :meth:`~Idempotency.key`, :meth:`~Idempotency.settle` and :meth:`~Idempotency.release` take.
-    id: str
-    #: As the caller sent it. Where no secret opens the record, a long one is cut to eight characters.
-    key: str | None = None
-    #: The request's method, or ``CALL`` for a function.
-    method: str | None = None
-    #: The request's path, or the function's name.
-    path: str | None = None
-    #: ``running``, ``unknown``, ``released``, ``done`` or ``unreadable``.
-    state: str = "unreadable"
-    #: The status of its answer.
-    status: int | None = None
-    #: 1, and one more for each later attempt.
-    attempt: int | None = None
-    #: When the first attempt began.
-    created: datetime | None = None
-    #: The class of the exception that ended the last attempt. ``None`` after a kill.
-    failure: str | None = None
-    #: What ``current_claim.note()`` has saved.
-    notes: dict[str, Any] = field(default_factory=dict)
-    #: The steps that began, in order.
-    steps: tuple[StepRecord, ...] = ()
-    #: The size of the stored response, or ``None`` if there is none.
-    response_bytes: int | None = None
-    #: Whether the record is sealed, or else its response encrypted.
-    encrypted: bool = False
-    #: Seconds until the key is forgotten. ``None`` for an open workflow, which does not expire.
-    expires_in: int | None = None
-    #: It is the record of a workflow, open or done.
-    is_workflow: bool = False
-    #: An open workflow's arguments, by name.
-    arguments: dict[str, Any] | None = None
-    #: A finished workflow's result.
-    result: Any = None
-    #: It is a workflow that waits for a person or may be hanging, or its saved steps do not fit the code.
-    is_stuck: bool = False
-    #: Why it is stuck, in a sentence.
-    stuck_reason: str | None = None
-    #: It is a workflow whose caller has seen it fail, and may have told a customer so. Only that caller, or
-    #: an action that is given its id, starts it again.
-    failure_was_seen: bool = False
-    _root: str = field(default="", repr=False)
-
-    def derive_key(self, name: str | None = None) -> str:
-        """What ``current_claim.derive_key(name)`` gave the view. Each step has its own ``derived_key``."""
-        return derive_key(self._root or self.id, name)
 
 
 class Stored(NamedTuple):
@@ -162,6 +93,22 @@ class Stored(NamedTuple):
         if self.record.is_workflow:
             return why_stuck(self.record)
         return "misfit" if self.record.state == "running" and self.record.obstacle else None
+
+    @property
+    def seconds_until_due(self) -> float:
+        """Until a resumer should look at this workflow again, by the store's clock."""
+        match self.state:
+            case "released":
+                return 0
+            case "running":
+                return min(self.entry.time_left - self.record.lapses_at, FIRST_PAUSE)
+            case "unreadable":
+                return _UNREADABLE_PAUSE
+        return self.entry.time_left - self.progress.due_below
+
+    def workflow_behind(self, step: Step) -> Stored | None:
+        """The workflow that belongs to this run, and has this place among its steps."""
+        return Stored.read(self.keyspace, name_under_step(self.keyspace, derive_key(self.root, (step.index,))))
 
     def read_page(self, name: str, *, life: float | None = None) -> bytes | None:
         """``None`` if it has gone, or no key opens it."""

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from ..functions.stored import KeyRecord
+from .records import KeyRecord
 
 #: A workflow's id, and what deals with it. That returns the workflow's record if it has made an attempt.
 Job = tuple[str, Callable[[], KeyRecord | None]]

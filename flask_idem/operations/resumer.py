@@ -16,13 +16,14 @@ from ..core.run import Run
 from ..core.workflows import FIRST_PAUSE
 from ..errors import KeyStateError, WorkflowPending
 from ..functions.aborts import status_of_abort
-from ..functions.stored import KeyRecord, Stored
+from ..functions.stored import Stored
 from ..functions.workflows import MAX_ATTEMPTS
 from ..stores.base import Appointment
 from ..web.declaring.startup import WebRuntime
 from .adopting import adopt_older_workflows
 from .crew import Job
-from .operations import MISSING, Operations
+from .finding import Finder
+from .records import KeyRecord
 from .resumption import TakenError, make_attempt, reporter_for
 
 logger = logging.getLogger("flask_idem")
@@ -31,15 +32,13 @@ logger = logging.getLogger("flask_idem")
 #: run into the kill that follows a SIGTERM.
 GRACE_SECONDS = 5.0
 
-# How soon a resumer looks again at a record that it can't read. Its secret may be back by then.
-_UNREADABLE_PAUSE = 60.0
 _NO_LISTING = "Give the id of the workflow to resume."
 
 
 class Resumer:
     def __init__(self, runtime: WebRuntime) -> None:
         self._runtime = runtime
-        self._operations = Operations(runtime)
+        self._finder = Finder(runtime)
         self._stopped_at = math.inf
         self._reported_as_locked: set[str] = set()
 
@@ -64,11 +63,11 @@ class Resumer:
         yield "adopting", partial(self._adopt, now)
 
     def _adopt(self, now: bool) -> None:
-        for keyspace in self._operations.listable_keyspaces(_NO_LISTING):
+        for keyspace in self._finder.listable_keyspaces(_NO_LISTING):
             adopt_older_workflows(keyspace, self._max_attempts_of, now=now)
 
     def _appointed_jobs(self, now: bool) -> Iterator[Job]:
-        for keyspace in self._operations.listable_keyspaces(_NO_LISTING):
+        for keyspace in self._finder.listable_keyspaces(_NO_LISTING):
             for appointment in keyspace.due.within() if now else keyspace.due.within(0):
                 if self.is_stopping:
                     return
@@ -80,10 +79,8 @@ class Resumer:
             if found.why_stuck in ("max_attempts", "misfit") and workflow in (None, found.record.path):
                 yield found.name, partial(self._attempt, found)
 
-    def named_jobs(self, key: str | KeyRecord) -> Iterator[Job]:
+    def named_jobs(self, found: Stored) -> Iterator[Job]:
         """A person has named this one, so it gets one more attempt even if its caller has seen it fail."""
-        if (found := self._operations.find(key)) is None:
-            raise KeyStateError(MISSING)
         if not found.record.is_workflow:
             raise KeyStateError("Only a workflow can be resumed. A request is finished by its retry.")
         if found.why_stuck in ("cut_off", "locked"):
@@ -92,11 +89,11 @@ class Resumer:
             yield found.name, partial(self._attempt, found)
 
     def stuck_keys(self) -> Iterator[KeyRecord]:
-        return map(self._operations.describe, self._stuck())
+        return map(self._finder.describe, self._stuck())
 
     def _stuck(self) -> Iterator[Stored]:
         """The workflows that resumers have found stuck, and that still are. The longest stuck comes first."""
-        for keyspace in self._operations.listable_keyspaces(_NO_LISTING):
+        for keyspace in self._finder.listable_keyspaces(_NO_LISTING):
             for appointment in keyspace.stuck:
                 found = Stored.read(keyspace, appointment.name)
                 if found and found.why_stuck:
@@ -112,7 +109,12 @@ class Resumer:
         is_for_resumers = (
             found and found.record.state != "done" and found.why_stuck in (None, "misfit", "slow", "locked")
         )
-        if found and is_for_resumers and found.state in ("unknown", "released") and (now or _wait_of(found) <= 0):
+        if (
+            found
+            and is_for_resumers
+            and found.state in ("unknown", "released")
+            and (now or found.seconds_until_due <= 0)
+        ):
             return self._attempt(found)
         if found and found.state == "done":  # Its worker died before it could tidy up.
             found.keep_pages_for(found.entry.time_left)
@@ -121,7 +123,7 @@ class Resumer:
         # An appointment that is not yet due may be that of a call which is about to write its record, so it stays.
         if appointment.delay <= 0:
             if found and is_for_resumers:
-                keyspace.due.add(found.name, _wait_of(found))
+                keyspace.due.add(found.name, found.seconds_until_due)
             else:
                 keyspace.due.remove(appointment.name, appointment.token)
         return None
@@ -145,7 +147,7 @@ class Resumer:
             found.keyspace.due.add(found.name, FIRST_PAUSE)
         reporter.resumed(found.record.attempt + 1, "finished" if after.state == "done" else "failed")
         self._report_if_stuck(after)
-        return self._operations.describe(after)
+        return self._finder.describe(after)
 
     def _before_step(self, run: Run) -> None:
         if time.monotonic() > self._stopped_at + GRACE_SECONDS and run.may_be_resumed:
@@ -160,24 +162,12 @@ class Resumer:
             found.keyspace.stuck.add(found.name)
             if found.name not in self._reported_as_locked:
                 self._reported_as_locked.add(found.name)
-                reporter_for(self._runtime, found).stuck(reason, self._operations.describe(found).stuck_reason)
+                reporter_for(self._runtime, found).stuck(reason, self._finder.describe(found).stuck_reason)
         elif found.progress.reported != reason:
             found.keyspace.stuck.add(found.name)
             with suppress(KeyStateError):
                 found.change_progress(reported=reason)
-                reporter_for(self._runtime, found).stuck(reason, self._operations.describe(found).stuck_reason)
+                reporter_for(self._runtime, found).stuck(reason, self._finder.describe(found).stuck_reason)
 
     def _max_attempts_of(self, found: Stored) -> int:
         return getattr(self._runtime.functions.get(found.record.path), "max_attempts", MAX_ATTEMPTS)
-
-
-def _wait_of(found: Stored) -> float:
-    """The seconds until a resumer should look again, by the store's clock."""
-    match found.state:
-        case "released":
-            return 0
-        case "running":
-            return min(found.entry.time_left - found.record.lapses_at, FIRST_PAUSE)
-        case "unreadable":
-            return _UNREADABLE_PAUSE
-    return found.entry.time_left - found.progress.due_below

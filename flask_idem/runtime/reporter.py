@@ -33,6 +33,7 @@ class Reporter(Struct, eq=False):
     #: The key's stored name. It is set once the store has been asked.
     id: str | None = None
     _is_detached: bool = False
+    _expects_another_attempt: bool = False
     claimed_at: float = 0.0
     store_has_failed: bool = False
     outcome: str | None = None
@@ -47,10 +48,14 @@ class Reporter(Struct, eq=False):
 
     def ended(self, outcome: str) -> None:
         self.outcome = outcome
-        if outcome in _WARNINGS:
+        if outcome in _WARNINGS and not (outcome == "kept" and self._expects_another_attempt):
             self.warn(_WARNINGS[outcome])
         if signals.key_settled.receivers:
             self._send(signals.key_settled, signals.KeySettled, outcome, time.monotonic() - self.claimed_at)
+
+    def expect_another_attempt(self) -> None:
+        """The failure has been logged, and a retry or a resumer goes on. So the key that is kept needs no warning."""
+        self._expects_another_attempt = True
 
     def duplicate(self, outcome: str, cause: str | None = None) -> None:
         if outcome in ("outcome_unknown", "response_unavailable"):
@@ -74,7 +79,7 @@ class Reporter(Struct, eq=False):
         self._send(signals.workflow_resumed, signals.WorkflowResumed, attempt, outcome)
 
     def stuck(self, reason: str, sentence: str | None) -> None:
-        logger.error("%s waits for a person. %s See: flask idem show %s", str(self), sentence, self.id)
+        logger.error("%s waits for a person. %s Next: flask idem show %s", str(self), sentence, self.id)
         self._send(signals.workflow_stuck, signals.WorkflowStuck, reason)
 
     def stopped(self, halt: BaseException) -> None:

@@ -20,10 +20,8 @@ from ..core.steps import taking
 from ..core.steps.call import StepCall
 from ..current import RUN, current_run, get_request
 from ..functions.calls import Call
-from ..functions.stored import KeyRecord
-from ..operations.crew import Crew
 from ..operations.operations import Operations
-from ..operations.resumer import Resumer
+from ..operations.records import KeyRecord
 from ..web.declaring.startup import WebRuntime, runtime_of
 
 _MOMENTS = ("before", "inside", "after")
@@ -167,11 +165,10 @@ def _unfinished_after(runtime: WebRuntime, send: Callable[[], object], when: str
     ):
         with _until_it_dies(f"step {number + 1}"), _dying_at_step(when, lambda step: next(numbers) == number):
             send()
-        operations = Operations(runtime)
+        operations = Operations(runtime.app)
         for id in reversed(list(ids)):  # An inner workflow comes before the one that waits for it.
-            if (found := operations.find(id)) and found.is_open_workflow:
-                with Crew(1, bool) as crew:
-                    crew.start(Resumer(runtime).named_jobs(id))
+            if (key := operations.key(id)) and key.is_workflow:
+                operations.resume(key)
         with suppress(Exception):  # The keys say what became of the retry.
             send()
         return [key for key in map(operations.key, ids) if key and key.state != "done"]

@@ -152,6 +152,8 @@ class Attempt(NoRepr):
             raise halt
         self._error = None
         self.claimant.reporter.stopped(halt)
+        if isinstance(halt, WorkflowHalt) and self.run.may_be_resumed:
+            self.claimant.reporter.expect_another_attempt()
         return refusal
 
     def _reports_pending_as_failed(self, result: object) -> bool:

@@ -22,7 +22,9 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
 from flask_idem import ConfigurationError, Idempotency, WorkflowPending, idempotent, step
-from flask_idem.contrib import census, opentelemetry, prometheus
+from flask_idem.contrib import gauges as counting
+from flask_idem.contrib import opentelemetry, prometheus
+from flask_idem.operations import census
 from flask_idem.stores import MemoryStore
 from flask_idem.testing import crash, store_down
 from tests.integrations.apps import make_app, post
@@ -234,7 +236,7 @@ def test_the_gauge_counts_killed_requests_that_nobody_retried(watch, store_url):
 
 
 def test_the_gauges_follow_the_oldest_key(watch, monkeypatch):
-    monkeypatch.setattr(census, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(counting, "PATIENCE_SECONDS", 60)
     monkeypatch.setattr(census, "REST", 0)
     scrape = watch(app := shop())
 
@@ -274,12 +276,14 @@ def test_a_key_under_two_names_counts_once():
     app = shop(prefix="new", previous={"prefix": "old"})
     with crash(app):
         post(app)
-    assert wait_until(lambda: census.count_unknown(app)).keys == 1
+    assert wait_until(lambda: counting.count_unknown(app)).keys == 1
 
 
 def test_one_worker_of_a_fleet_counts_and_no_scrape_waits_for_a_slow_count(monkeypatch):
-    monkeypatch.setattr(census, "PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(census, "time", SimpleNamespace(monotonic=itertools.count(0, 10).__next__))  # 10 s a count
+    monkeypatch.setattr(counting, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(
+        census, "time", SimpleNamespace(time=lambda: 0, monotonic=itertools.count(0, 10).__next__)
+    )  # 10 s a count
     scans, go_on = [], threading.Event()
 
     class Huge(MemoryStore):
@@ -291,16 +295,16 @@ def test_one_worker_of_a_fleet_counts_and_no_scrape_waits_for_a_slow_count(monke
     store = Huge()
     fleet = [shop(store=store) for _ in range(3)]
     with freeze_time() as clock:
-        assert [census.count_unknown(app) for app in fleet] == [None] * 3
+        assert [counting.count_unknown(app) for app in fleet] == [None] * 3
         wait_until(lambda: scans)
         go_on.set()
-        assert wait_until(lambda: census.count_unknown(fleet[1])) == (0, None, 10, 0)
+        assert wait_until(lambda: counting.count_unknown(fleet[1]))[1:5] == (10, 0, None, 0)
         with crash(fleet[0]):
             post(fleet[0])
         clock.tick(499)
-        assert ([census.count_unknown(app).keys for app in fleet], len(scans)) == ([0] * 3, 1)
+        assert ([counting.count_unknown(app).keys for app in fleet], len(scans)) == ([0] * 3, 1)
         clock.tick(2)
-        wait_until(lambda: census.count_unknown(fleet[2]).keys == 1)
+        wait_until(lambda: counting.count_unknown(fleet[2]).keys == 1)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ import pytest
 from flask_idem import WorkflowPending, current_claim, step
 from flask_idem.core.keeper import current_keeper
 from flask_idem.operations import resumer as resuming
-from flask_idem.operations.operations import Operations
 from flask_idem.stores import MemoryStore
 from flask_idem.testing import crash
 from tests.functions.market import DeclinedError, Market
@@ -137,10 +136,8 @@ def test_options_that_make_no_sense_are_refused(market, words):
 
 
 def test_an_attempt_that_lasts_ten_leases_is_logged_and_counted(market, caplog):
-    operations = Operations(market.app.extensions["idem"])
-
     def hang(number):
-        [key] = wait_until(lambda: [key for key in operations.in_doubt() if key.state == "running"])
+        [key] = wait_until(lambda: [key for key in market.idem.keys(stuck=True) if key.state == "running"])
         return key.stuck_reason
 
     jobs(market, hang, 1, lease=0.05)
