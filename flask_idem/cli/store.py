@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
 from typing import Any
 
-from ..core.halts import RESTORE_KEY
 from ..core.keyspace import Keyspace
 from ..core.outages import summarise
-from ..core.packing import LockedRecord
 from ..core.sweeper import BATCH
 from ..runtime.plans import UNSET_STORE
 from ..stores.base import Finding, can_list
@@ -18,10 +15,9 @@ from ..stores.summary import TOKEN_BYTES
 from ..web.declaring.startup import WebRuntime
 from .group import command
 from .output import report
+from .sealing import examine_sealing
 
 _PROBE_SECONDS = 60
-# Names are hashes, so the first records of a scan are a fair sample, and its newest is among the store's newest.
-_SAMPLE = 5000
 
 
 @command
@@ -34,12 +30,12 @@ def check_command(runtime: WebRuntime, as_json: bool) -> None:
     for keyspace in keyspaces.values():
         reached, found = _examine(keyspace)
         reachable &= reached
+        if reached:
+            found += examine_sealing(keyspace)
         which = "" if keyspace.store is present.store else "The previous store: "
         if reached and which and can_list(keyspace.store) and not _has_keys(keyspace):
             found.append(Finding("It has no keys. If it should have, its URL is wrong.", is_problem=False))
         findings += [finding._replace(message=which + finding.message) for finding in found]
-    if reachable:
-        findings += _examine_sealing(present)
     if reachable and any(route.policy and route.policy.transaction for route in runtime.coverage.routes.values()):
         try:
             _try_joining(present.store)
@@ -53,28 +49,6 @@ def check_command(runtime: WebRuntime, as_json: bool) -> None:
     report({"store": name, "reachable": reachable, "problems": problems, "notes": notes}, text, as_json)
     if problems:
         raise SystemExit(1)
-
-
-def _examine_sealing(keyspace: Keyspace) -> Iterator[Finding]:
-    if not keyspace.secrets.keyring.can_seal:
-        yield Finding("Records are stored in clear, since the app has no secret. Set SECRET_KEY.", is_problem=False)
-    try:
-        sample = list(islice(_ages_of_records(keyspace), _SAMPLE))
-    except Exception:  # The store can't list its keys, or its user may not.
-        return
-    if locked := sum(is_locked for _, is_locked in sample):
-        _, is_newest_locked = max(sample)
-        which = (
-            "the newest records" if is_newest_locked else f"{locked} older records of the {len(sample)} that were tried"
-        )
-        yield Finding(f"No secret of this app opens {which}. {RESTORE_KEY}", is_problem=is_newest_locked)
-
-
-def _ages_of_records(keyspace: Keyspace) -> Iterator[tuple[float, bool]]:
-    """When each was created, and whether it is locked."""
-    for name, entry in keyspace.store.scan(keyspace.prefix):
-        if ":" not in name.removeprefix(keyspace.prefix) and (record := keyspace.unpack(name, entry.value)):
-            yield record.created, isinstance(record, LockedRecord)
 
 
 def _try_joining(store: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 #: The fixes that several kinds of misfit share.
 PATCH_IT = "Keep the old way for open runs, and put the change under `if current_claim.patched('a-name'):`."
 KEEP_TYPES = "Keep the old type, fields and parameters until the open runs are over, and give each new one a default."
-RESTORE_KEY = "Put the earlier secret back, in SECRET_KEY_FALLBACKS or IDEM_ENCRYPTION_KEYS."
+RESTORE_KEY = "Put the earlier secret back in SECRET_KEY_FALLBACKS, or an earlier key in IDEM_ENCRYPTION_KEYS."
 
 
 class Halt(BaseException):

@@ -14,6 +14,7 @@ from ..stores.summary import (
     SEALED_FORMAT,
     TOKEN_BYTES,
     Label,
+    Summary,
     end_of_label,
     label_of,
     pack_label,
@@ -73,10 +74,12 @@ def unpack(keyring: Keyring, name: str, value: bytes) -> Record | None:
     end = end_of_label(value)
     if (data := keyring.open(name, value, end, value[TOKEN_BYTES:end])) is not None:
         return _decode(data)
-    if (label := label_of(value)) is None:
-        return None
-    *summary, is_workflow = astuple(label)
-    locked = LockedRecord(*summary)
+    label = label_of(value)
+    return label and as_locked(label, label.is_workflow)
+
+
+def as_locked(summary: Summary, is_workflow: bool) -> LockedRecord:
+    locked = LockedRecord(*astuple(summary)[: len(Summary.__struct_fields__)])
     locked.progress = Progress(0) if is_workflow else None
     return locked
 

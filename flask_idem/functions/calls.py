@@ -18,7 +18,7 @@ from ..core.digests import digest
 from ..core.endings import Ending, Terms
 from ..core.errors import ResultError
 from ..core.flows import Flow, then_commit
-from ..core.halts import KILLS, PATCH_IT, Misfit, halt_in
+from ..core.halts import KILLS, PATCH_IT, RESTORE_KEY, Misfit, halt_in
 from ..core.keeper import current_keeper
 from ..core.keyspace import Keyspace
 from ..core.no_repr import NoRepr
@@ -40,6 +40,7 @@ from ..runtime.reporter import Reporter
 from ..stores.base import StoreError
 from ..stores.database_writes import DatabaseWrites
 from .function import Function
+from .stored import LOCKED
 
 #: In the place of a request's method.
 METHOD = "CALL"
@@ -191,6 +192,9 @@ class Call(NoRepr):
         return RUNS
 
     def refusal_of(self, verdict: Verdict, claim: Claim) -> BaseException:
+        if verdict == "locked" and claim.found and claim.found.state != "done":
+            # A consumer takes response_unavailable for work that is done, and would drop this job.
+            return refuse(self.reporter, "outcome_unknown", f"The first call did not finish. {LOCKED} {RESTORE_KEY}")
         reused = f"{self.once.name!r} was called with other arguments under this key."
         return refuse_for(verdict, claim, self.reporter, reused if verdict == "reused" else None)
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ..core.keyspace import Keyspace, derive_key
 from ..core.older import progress_of
-from ..core.packing import LockedError, LockedRecord
+from ..core.packing import LockedError, LockedRecord, as_locked
 from ..core.pointers import unpack_pointer
 from ..core.record import Progress, Record, Step, data_of
 from ..core.steps import pages
@@ -45,7 +45,14 @@ class Stored(NamedTuple):
         """A pointer is no key."""
         if entry is None or unpack_pointer(entry.value):
             return None
-        return cls(keyspace, name, entry, keyspace.unpack(name, entry.value) or _UNREADABLE)
+        record = keyspace.unpack(name, entry.value) or _UNREADABLE
+        found = cls(keyspace, name, entry, record)
+        try:
+            if record.page and record.state != "done":  # Its pages may be sealed with an older secret than it is.
+                pages.history(record, found.read_page)
+        except LockedError:
+            return found._replace(record=as_locked(record, record.is_workflow))
+        return found
 
     @classmethod
     def read(cls, keyspace: Keyspace, name: str) -> Stored | None:
@@ -73,7 +80,7 @@ class Stored(NamedTuple):
 
     def read_steps(self) -> list[Step]:
         """In order. The record itself has only the latest, and even the last one may have moved to a page."""
-        history = pages.history(self.record, self.read_page) or []
+        history = self._read_pages(None) or []
         return [step for step in history if step.index >= 0 and step.state != "undone"]
 
     @property
@@ -111,10 +118,13 @@ class Stored(NamedTuple):
         return Stored.read(self.keyspace, name_under_step(self.keyspace, derive_key(self.root, (step.index,))))
 
     def read_page(self, name: str, *, life: float | None = None) -> bytes | None:
-        """``None`` if it has gone, or no key opens it."""
-        with suppress(LockedError):
-            data = self._read_beside(name, life=life)
-            return data and self.keyspace.open_data(name, data, pages.CONTEXT)
+        """``None`` if it has gone. Raises ``LockedError``."""
+        data = self._read_beside(name, life=life)
+        return data and self.keyspace.open_data(name, data, pages.CONTEXT)
+
+    def _read_pages(self, life: float | None) -> list[Step] | None:
+        with suppress(LockedError):  # A record that is done needs its pages no more.
+            return pages.history(self.record, partial(self.read_page, life=life))
         return None
 
     def _read_beside(self, name: str, *, life: float | None) -> bytes | None:
@@ -127,7 +137,7 @@ class Stored(NamedTuple):
 
     def keep_pages_for(self, life: float) -> None:
         """Have its pages outlive a record that has this many seconds left, and no more."""
-        pages.history(self.record, partial(self.read_page, life=life + _MARGIN))
+        self._read_pages(life + _MARGIN)
 
     def change_progress(self, **changes: Any) -> None:
         """Raises ``KeyStateError`` if the record has changed."""

@@ -50,12 +50,17 @@ class Filter:
         """Judge a stored value by its bytes, which spares a large store the opening of every record."""
         return self.key is None or any(start in value for start in self._key_starts)
 
+    def _has_key(self, found: Stored) -> bool:
+        """Of a record that no secret opens, only the start of its key may be known."""
+        key = found.record.key
+        return key in self._keys or (found.is_locked and key in {each[:SHOWN_LENGTH] for each in self._keys})
+
     def passes(self, found: Stored) -> bool:
         record = found.record
         notes = record.notes or {}
         return (
             self.path in (None, record.path)
-            and (self.key is None or record.key in self._keys)
+            and (self.key is None or self._has_key(found))
             and all(name in notes and _is_same(notes[name], value) for name, value in self.notes.items())
             and (self.text is None or _mentions(self.text, record.key, record.path, *notes.values()))
             and (self.stuck is None or self.stuck == (found.why_stuck is not None))

@@ -97,8 +97,6 @@ def _take_over(found: Stored, claim: Claim) -> Run:
     if verdict == "unknown":
         with suppress(KeyStateError):
             found.overwrite(replace(found.record, state="unknown", obstacle="The store has lost some of its steps."))
-    if verdict == "locked":
-        raise ConfigurationError(f"Some of its steps are sealed with a secret that this app lacks. {RESTORE_KEY}")
     if verdict != "run":
         raise TakenError
     return Run(claim)

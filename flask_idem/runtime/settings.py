@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,17 +61,25 @@ def _docs_url(value: object) -> str:
 
 
 def _secrets(keys: Any, secrets: Sequence[object], fallbacks: Sequence[object]) -> Secrets:
-    try:
+    others = _as_bytes(secrets), _as_bytes(fallbacks)
+    with suppress(ValueError, TypeError):  # Such an error might show the key.
         text = keys.decode() if isinstance(keys, bytes) else keys
         encryption_keys = _as_bytes(text.replace(",", " ").split() if isinstance(text, str) else text or ())
         if keys is None or encryption_keys:
-            return Secrets(encryption_keys, _as_bytes(secrets), _as_bytes(fallbacks))
-    except (ValueError, TypeError):
-        pass  # The error would show the key.
+            return Secrets(encryption_keys, *others)
     raise ConfigurationError(
         "IDEM_ENCRYPTION_KEYS must be Fernet keys, newest first. Make one with Fernet.generate_key()."
     )
 
 
 def _as_bytes(secrets: Iterable[object]) -> list[bytes]:
-    return [secret if isinstance(secret, bytes) else str(secret).encode() for secret in secrets if secret]
+    return [_secret_as_bytes(secret) for secret in secrets if secret]
+
+
+def _secret_as_bytes(secret: object) -> bytes:
+    """The text of a wrapper such as Pydantic's ``SecretStr`` is a row of stars, which anyone could guess."""
+    if isinstance(secret, (bytes, bytearray)):
+        return bytes(secret)
+    if isinstance(secret, (str, int)):  # Flask reads digits in the environment as a number.
+        return str(secret).encode()
+    raise ConfigurationError(f"SECRET_KEY and IDEM_SECRET must be text or bytes, not a {type(secret).__name__}.")

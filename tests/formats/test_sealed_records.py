@@ -8,9 +8,12 @@ import pytest
 import sqlalchemy as sa
 from cryptography.fernet import Fernet
 from flask import Flask, make_response, request
+from pydantic import SecretStr
 
 from flask_idem import (
+    ConfigurationError,
     Idempotency,
+    IdempotencyError,
     KeyStateError,
     WorkflowPending,
     current_claim,
@@ -247,7 +250,8 @@ def test_a_page_that_no_key_opens_holds_its_workflow_until_the_secret_is_back():
     Bank(store := MemoryStore()).leave_a_transfer_open()
     Bank(store, "two", SECRET_KEY_FALLBACKS=["one"]).leave_a_transfer_open()
     too_soon = Bank(store, "two")
-    assert [key.state for key in too_soon.idem.resume(now=True)] == ["unknown"]
+    assert too_soon.idem.resume(now=True) == []
+    assert [(key.state, key.cause) for key in too_soon.idem.keys(stuck=True)] == [("unreadable", "locked")]
     assert too_soon.runs == []
     assert [key.state for key in Bank(store, "two", SECRET_KEY_FALLBACKS=["one"]).idem.resume(now=True)] == ["done"]
 
@@ -255,8 +259,8 @@ def test_a_page_that_no_key_opens_holds_its_workflow_until_the_secret_is_back():
 def test_force_removes_a_record_whose_secret_is_lost():
     Bank(store := MemoryStore()).login()
     bank = Bank(store, "two")
-    [key] = bank.idem.keys()
-    assert bank.cli("release", key.id, "--yes", "--force").exit_code == 0
+    [key] = json.loads(bank.cli("list", "--json", "--key", UUID_KEY).output)
+    assert bank.cli("release", key["id"], "--yes", "--force").exit_code == 0
     assert fate(bank.login()) == 200
 
 
@@ -270,3 +274,26 @@ def test_list_finds_a_key_that_is_sealed():
 def test_check_says_that_nothing_is_sealed_without_a_secret():
     assert "stored in clear" in Bank(MemoryStore(), None).cli("check").output
     assert "stored in clear" not in Bank(MemoryStore()).cli("check").output
+
+
+def test_check_notices_a_process_that_stores_in_clear():
+    bank = Bank(store := MemoryStore())
+    bank.login()
+    assert "still stores" not in bank.cli("check").output
+    Bank(store, None).hook()
+    assert "still stores" in bank.cli("check").output
+
+
+def test_a_secret_whose_text_is_a_mask_is_refused():
+    with pytest.raises(ConfigurationError, match="not a SecretStr"):
+        Bank(MemoryStore(), SecretStr("one"))
+
+
+def test_an_unfinished_call_that_no_key_opens_does_not_pass_for_done():
+    first, other = Bank(store := MemoryStore()), Bank(store, "two")
+    ship, ship_again = (bank.idem.once("ship", on_crash="rerun")(lambda order: order) for bank in (first, other))
+    with crash(first.app):
+        ship(7)
+    with pytest.raises(IdempotencyError) as refusal:
+        ship_again(7)
+    assert refusal.value.reason == "outcome_unknown"
