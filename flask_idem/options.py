@@ -26,6 +26,8 @@ APP_WIDE = ("store", "prefix", "secret", "encryption_keys", "docs_url")
 #: The settings from which a key's stored name comes.
 RENAMING = ("store", "prefix", "namespace", "scope", "scope_by")
 FORM_FIELD = "idempotency_key"
+#: The ``on_crash`` of a ``@webhook`` that states none. A plan has "rerun" in its place, and marks commits.
+RERUN_UNLESS_COMMITTED = object()
 
 _MAX_SECONDS = 10 * 366 * 24 * 3600
 _SCOPE_PARTS = ("caller", "endpoint", "host", "query", "ip")

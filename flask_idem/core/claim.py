@@ -13,7 +13,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from ..stores.base import Entry, KeyBusyError, Store, StoreError, StoreFullError, ValueTooLargeError, Write
-from ..stores.database_writes import DatabaseWrites
+from ..stores.database_writes import Commit, DatabaseWrites
 from ..stores.summary import TOKEN_BYTES, StoredProof
 from .endings import Terms
 from .fence import Fence
@@ -301,6 +301,26 @@ class Claim(NoRepr):
                 raise self.lose()
             self._fence.note_landed(value)
             self.record = record
+
+    def save_in(self, commit: Commit) -> bytes | None:
+        """Add the record to a commit of the app's, and return its token. ``None`` if that commit can't take it."""
+        fence = self._fence
+        # On SQLite a renewal may hold the lock while it waits for this very commit. It will find a later token.
+        with nullcontext() if commit.is_only_writer else self._saving:
+            write = Write(self.name, fence.stamp(self.record), self.terms.life)
+            prefix = fence.owner if commit.is_only_writer else fence.token
+            if not self.calls.call("replace", commit.add, self.store, prefix, write):
+                if commit.is_only_writer and not self.has_landed(fence.owner):
+                    raise self.lose()  # A separate write might wait for this commit, only to find the same.
+                return None
+            fence.note_landed(write.value)  # If the commit fails, the fence finds our earlier token by its owner.
+            return write.value[:TOKEN_BYTES]
+
+    def has_landed(self, token: bytes) -> bool:
+        """Whether the store has this write of ours, or a later one."""
+        entry = self.calls.read(self.name)
+        owner = self._fence.owner
+        return entry is not None and entry.value.startswith(owner) and token.startswith(owner) and entry.value >= token
 
     def insist_on(self, pointer: Pointer) -> None:
         self._pointing.insist_on(pointer, self.record, self._deadline())

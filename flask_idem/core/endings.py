@@ -7,7 +7,7 @@ of four fates:
 - ``GIVE_BACK``: the key is as this run found it. That is free, or as an earlier attempt left it.
 - ``HOLD``: the outcome is unknown. No retry runs, until an operator or the app's ``recover`` function says so.
 - ``ABANDON``: the key is left as a killed worker would leave it. That is unknown too, but a retry carries on if the
-  view is resumable or has ``on_crash="rerun"``.
+  view is resumable or has ``on_crash="rerun"``. A webhook that has marked its key for a commit stays unknown.
 
 "Never twice" holds because only ``GIVE_BACK`` and ``ABANDON`` let a retry run. Check each such cell: the run did
 nothing, its writes were rolled back, it refused the request, or an option says that a rerun is safe.
@@ -80,6 +80,8 @@ class Terms:
     on_refusal: Fate = STORE
     #: A retry may take over from any killed run.
     rerun: bool = False
+    #: But not once that run has committed a write: its record becomes unknown before the commit.
+    marks_commits: bool = False
     #: Every effect is in a step, so a retry may take over from a killed run that was resumable too.
     resumable: bool = False
     #: The app has a function to ask about an unknown outcome.

@@ -41,6 +41,10 @@ class Fence(NoRepr):
         """For a write that somebody else commits. If that commit lands unheard, no later write of ours undoes it."""
         return _new_owner() + self.stamp(record)[_OWNER_BYTES:]
 
+    @property
+    def owner(self) -> bytes:
+        return self._owner
+
     def note_landed(self, value: bytes) -> None:
         """The store has this value, which one of the two methods above made."""
         self.token = value[:TOKEN_BYTES]

@@ -11,7 +11,8 @@ from weakref import WeakSet
 import msgspec
 
 from ..stores.base import StoreError
-from .claim import Answer, Claim
+from ..stores.database_writes import Commit
+from .claim import Answer, Claim, ClaimLostError
 from .endings import GIVE_BACK, HOLD, STORE, Effect, Ending, Fate, fate_of
 from .errors import StepError
 from .halts import PATCH_IT, Halt, Misfit
@@ -89,6 +90,10 @@ class Run(Body):
     log: StepLog | None = None
     #: Is called before any step runs, and may stop the run. Resumers and dry runs set it.
     before_step: Callable[[Run], None] = _go_ahead
+    #: It has begun a commit that a rerun would repeat.
+    _is_marked: bool = False
+    #: The token of a mark that was added to such a commit, which may have failed.
+    _joined_mark: bytes | None = None
 
     def __post_init__(self) -> None:
         claim = self.claim
@@ -98,6 +103,8 @@ class Run(Body):
             RESUMABLE.add(self)
         if claim.terms.resumable or (takeover and takeover.steps):
             self.log = StepLog(claim)
+        if claim.terms.marks_commits:
+            claim.writes.guard_commits(self._mark)
 
     @property
     def root(self) -> str:
@@ -213,8 +220,32 @@ class Run(Body):
         self._set_state(holds=False)
         self.claim.save()
 
+    def _mark(self, commit: Commit) -> bool:
+        """Have a kill after this commit hold the key. Returns whether the store is known to have the mark."""
+        if self.has_ended or self.open_step or self.in_transaction:  # A rerun goes by the step's checkpoint.
+            return False
+        claim = self.claim
+        was_marked = self._is_marked
+        try:
+            if self._joined_mark and claim.has_landed(self._joined_mark):
+                return True
+            self._is_marked = True
+            self._set_state(holds=False)
+            self._joined_mark = claim.save_in(commit)
+            if self._joined_mark is None:
+                claim.save()
+        except (ClaimLostError, StoreError) as error:
+            self._is_marked = was_marked
+            self._joined_mark = None
+            self._set_state(holds=False)
+            if not claim.writes.in_view:  # Nothing catches a halt in the app's hooks.
+                raise
+            self.stop(Halt("store_unavailable" if isinstance(error, StoreError) else "in_progress"))
+        return self._joined_mark is None
+
     def _set_state(self, *, holds: bool) -> None:
-        self.claim.record.state = "unknown" if holds or self.must_not_repeat or self.is_recovering else "running"
+        is_unknown = holds or self._is_marked or self.must_not_repeat or self.is_recovering
+        self.claim.record.state = "unknown" if is_unknown else "running"
 
     # Ending
 

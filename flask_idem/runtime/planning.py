@@ -11,7 +11,7 @@ from flask import Flask
 
 from ..core.errors import ConfigurationError
 from ..core.keyspace import Keyspace
-from ..options import Layer, Policy
+from ..options import RERUN_UNLESS_COMMITTED, Layer, Policy
 from ..stores.base import Store
 from .app_stores import AppStores
 from .plans import Naming, Plan, terms_of
@@ -58,6 +58,10 @@ class Planner:
                 on_obstacle(problem)
             options["transaction"] = False
             origins["transaction"] = "fallback"
+        if guards_rerun := options.get("on_crash") is RERUN_UNLESS_COMMITTED:
+            options["on_crash"] = "rerun"
+            outer = [stated["on_crash"] for _, stated in layers if isinstance(stated.get("on_crash"), str)]
+            guards_rerun = outer[-1:] != ["rerun"]  # Further out, the app may have said that any rerun is safe.
         policy = Policy(**options)
         naming = self._naming(policy, {})
         old_values = self._old_values(subject, layers, policy)
@@ -65,7 +69,7 @@ class Planner:
         return Plan(
             policy=replace(policy, previous=old_values or None),
             origins=origins,
-            terms=terms_of(policy, origins),
+            terms=terms_of(policy, origins, guards_rerun),
             naming=naming,
             previous=None if previous == naming else previous,
             local_only=is_enforced and self._settings.store is None and not (self._app.debug or self._app.testing),

@@ -69,7 +69,7 @@ class Plan:
         return self.previous._replace(keyspace=Keyspace(new.store, old.prefix[:-1], new.secret, new.cipher))
 
 
-def terms_of(policy: Policy, origins: Mapping[str, str]) -> Terms:
+def terms_of(policy: Policy, origins: Mapping[str, str], guards_rerun: bool = False) -> Terms:
     on_error = Fate.HOLD if policy.on_error == "hold" else Fate.GIVE_BACK
     return Terms(
         ttl=policy.ttl,
@@ -79,6 +79,7 @@ def terms_of(policy: Policy, origins: Mapping[str, str]) -> Terms:
         on_rollback=on_error if "on_error" in origins else Fate.GIVE_BACK,
         on_refusal=Fate.HOLD if policy.on_duplicate in range(200, 300) else Fate.STORE,
         rerun=policy.on_crash == "rerun",
+        marks_commits=guards_rerun and policy.mode == "enforce" and not (policy.transaction or policy.resumable),
         resumable=policy.resumable,
         recover=policy.recover is not None,
         allows_steps=not policy.transaction,

@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from .base import Store
+from .base import Store, Write
+
+
+class Commit:
+    """A commit that the app is about to make. This base class is one that no write can be added to."""
+
+    #: Its transaction shuts out all other writers of its database, as on SQLite.
+    is_only_writer = False
+
+    def add(self, store: Store, prefix: bytes, write: Write) -> bool:
+        """Replace a value of ``store`` as part of this commit. False unless it sees one that begins with ``prefix``."""
+        return False
 
 
 class DatabaseWrites:
@@ -15,6 +26,8 @@ class DatabaseWrites:
     is_watched = False
     #: How many of the run's writes are committed, or will be with its claim.
     commits = 0
+    #: True until the view returns.
+    in_view = True
 
     def join(self, store: Store, on_obstacle: Callable[[str], None]) -> None:
         """Have the claim in ``store`` commit with the run's writes. If it can't, ``on_obstacle`` gets the reason."""
@@ -26,6 +39,9 @@ class DatabaseWrites:
 
     def begin(self) -> None:
         """The key is won. What was committed until now does not count among the run's writes."""
+
+    def guard_commits(self, guard: Callable[[Commit], bool]) -> None:
+        """Call ``guard`` before each commit of the run's writes, until it returns True. If it raises, none is made."""
 
     def leave(self) -> None:
         """The view has returned. What handlers and hooks write from now on does not count among the run's writes."""

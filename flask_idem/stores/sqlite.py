@@ -86,6 +86,15 @@ class SQLiteStore(Store):
         now = time.time()
         return self._run(_change, _REPLACE, now + ttl, value, name, now, token) == 1
 
+    def replace_through(self, execute: Callable[..., Any], prefix: bytes, write: Write) -> bool:
+        """:meth:`replace` on a connection of the app's to this file, if the present value begins with ``prefix``.
+
+        :meta private:
+        """
+        now = time.time()
+        statement = _REPLACE.replace(f"1, {TOKEN_BYTES})", f"1, {len(prefix)})")
+        return bool(execute(statement, (now + write.ttl, write.value, write.name, now, prefix)).rowcount)
+
     def delete(self, name: str, token: bytes) -> bool:
         return self._run(_change, _DELETE, name, time.time(), token) == 1
 

@@ -11,7 +11,8 @@ from typing import Any
 from sqlalchemy import Engine, event
 from sqlalchemy.orm import Session
 
-from ..database_writes import DatabaseWrites
+from ..database_writes import Commit, DatabaseWrites
+from .marks import SQLCommit
 
 # How a read begins, after any comments. A comment that nests, or that MySQL runs (/*! ... */), is not skipped.
 _READS = re.compile(
@@ -35,6 +36,8 @@ _watches: ContextVar[tuple[Watch, ...]] = ContextVar("flask_idem.commits", defau
 _is_own_statement = ContextVar("flask_idem.own_statement", default=False)
 # The open watches whose runs may be handed to another thread, and how such a thread finds its run's ``DatabaseWrites``.
 _shared: dict[Watch, Callable[[], DatabaseWrites | None]] = {}
+# The open watches whose runs must hear of a commit before it is made.
+_guards: dict[Watch, Callable[[Commit], bool]] = {}
 
 
 class Watch(DatabaseWrites):
@@ -60,6 +63,9 @@ class Watch(DatabaseWrites):
         watches = _watches.get()
         return tuple(watch for watch in watches[watches.index(self) + 1 :] if watch.counting) if self in watches else ()
 
+    def guard_commits(self, guard: Callable[[Commit], bool]) -> None:
+        _guards[self] = guard
+
     def leave(self) -> None:
         self.in_view = False
         if self.sessions:
@@ -67,6 +73,7 @@ class Watch(DatabaseWrites):
 
     def close(self) -> None:
         _shared.pop(self, None)
+        _guards.pop(self, None)
         self.written.clear()
         self.sessions.clear()
         _watches.set(tuple(watch for watch in _watches.get() if watch is not self))
@@ -92,11 +99,39 @@ def _watching() -> tuple[Watch, ...]:
     return watches
 
 
+def _ask_guard(watch: Watch, connection: Any, commit: Commit) -> None:
+    try:
+        with unwatched():
+            if (guard := _guards.get(watch)) and guard(commit):
+                _guards.pop(watch, None)
+    except BaseException:
+        # SQLAlchemy takes a commit that raised for the transaction's end. It would return the connection to the pool
+        # with the writes still on it, for the next request to commit.
+        _on_rollback(connection)
+        try:
+            connection.dialect.do_rollback(connection.connection)
+        except Exception:
+            connection.invalidate()
+        raise
+
+
+@event.listens_for(Engine, "before_cursor_execute")
+def _before_statement(connection: Any, cursor: Any, statement: str, *details: Any) -> None:
+    for watch in _watching() if _guards else ():
+        is_guarded = watch in _guards and (watch.in_view or watch.sessions)
+        if is_guarded and _commits_itself(connection, statement) and _is_write(statement):
+            _ask_guard(watch, connection, SQLCommit(connection))
+
+
+def _commits_itself(connection: Any, statement: str) -> bool:
+    return bool(connection._is_autocommit_isolation() or _COMMITS.search(statement))
+
+
 @event.listens_for(Engine, "after_cursor_execute")
 def _on_statement(connection: Any, cursor: Any, statement: str, *details: Any) -> None:
     for watch in _watching():
         if (watch.in_view or watch.sessions) and _is_write(statement):
-            if connection._is_autocommit_isolation() or _COMMITS.search(statement):
+            if _commits_itself(connection, statement):
                 watch.seen += watch.counting
             else:
                 watch.written.add(connection)
@@ -110,9 +145,19 @@ def _is_write(statement: str) -> bool:
     return bool(_WRITES.search(statement)) or not all(map(_READS.match, statement.split(";")))
 
 
+@event.listens_for(Engine, "prepare_twophase")
+def _before_commit(connection: Any, *two_phase: Any) -> None:
+    for watch in _watching():
+        if watch in _guards and connection in watch.written:
+            # A prepared transaction may stay open for long, and must not keep the claim's row locked.
+            _ask_guard(watch, connection, Commit() if two_phase else SQLCommit(connection))
+
+
 @event.listens_for(Engine, "commit")
 @event.listens_for(Engine, "commit_twophase")
-def _on_commit(connection: Any, *details: Any) -> None:
+def _on_commit(connection: Any, *two_phase: Any) -> None:
+    if _guards:
+        _before_commit(connection, *two_phase)
     # SQLAlchemy fires this before the commit. That suits us: a commit that raises may still have gone through.
     for watch in _watching():
         if connection in watch.written:

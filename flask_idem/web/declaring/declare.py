@@ -12,7 +12,7 @@ from flask.views import View
 from typing_extensions import Unpack
 
 from ...errors import ConfigurationError
-from ...options import KeySource, ViewOptions, parse_options
+from ...options import RERUN_UNLESS_COMMITTED, KeySource, ViewOptions, parse_options
 from . import guards
 from .bypasses import check_bypass
 from .entrances import entrance
@@ -31,7 +31,6 @@ _WEBHOOK: ViewOptions = {
     "on_duplicate": 200,
     "store_statuses": range(200, 300),
     "on_error": "release",
-    "on_crash": "rerun",
     "ttl": timedelta(days=35),  # Stripe can resend an event for 30 days.
 }
 
@@ -72,12 +71,15 @@ def webhook(target: Any = None, /, **options: Unpack[ViewOptions]) -> Any:
         def receive(): ...
 
     The key is the ``Webhook-Id`` header, and is kept for 35 days. A duplicate gets 200 once a delivery has been
-    answered with success. After a failure or a kill, the next delivery runs.
+    answered with success. After a failure or a kill, the next delivery runs, unless the view had committed a write
+    through SQLAlchemy.
 
     :param options: Any of :doc:`options`, in place of those.
     :raises ConfigurationError: An option is wrong.
     """
-    return idempotent(target, **(_WEBHOOK | options))
+    declaration = declaration_of(_WEBHOOK | options)
+    declaration.options = {"on_crash": RERUN_UNLESS_COMMITTED, **declaration.options}
+    return partial(_apply, declaration) if target is None else _apply(declaration, target)
 
 
 def exempt(target: T) -> T:
