@@ -311,3 +311,10 @@ def test_a_second_database_commits_after_the_stores_sqlite_file(new_store_url, t
     assert (hook.deliver(), hook.rows(), other.rows()) == expected
     hook.close()
     other.engine.dispose()
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "mariadb"])
+def test_autocommit_may_be_set_on_the_driver(new_store_url, kind):
+    hook = Receiver(new_store_url(kind), engine_options={"connect_args": {"autocommit": True}})
+    assert hook.after_crash() == (UNKNOWN, 1)
+    hook.close()

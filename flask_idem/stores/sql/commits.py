@@ -12,6 +12,7 @@ from sqlalchemy import Engine, event
 from sqlalchemy.orm import Session
 
 from ..database_writes import Commit, DatabaseWrites
+from .direct import is_in_autocommit
 from .marks import SQLCommit
 
 # How a read begins, after any comments. A comment that nests, or that MySQL runs (/*! ... */), is not skipped.
@@ -119,19 +120,15 @@ def _ask_guard(watch: Watch, connection: Any, commit: Commit) -> None:
 def _before_statement(connection: Any, cursor: Any, statement: str, *details: Any) -> None:
     for watch in _watching() if _guards else ():
         is_guarded = watch in _guards and (watch.in_view or watch.sessions)
-        if is_guarded and _commits_itself(connection, statement) and _is_write(statement):
+        if is_guarded and _is_write(statement) and (is_in_autocommit(connection) or _COMMITS.search(statement)):
             _ask_guard(watch, connection, SQLCommit(connection))
-
-
-def _commits_itself(connection: Any, statement: str) -> bool:
-    return bool(connection._is_autocommit_isolation() or _COMMITS.search(statement))
 
 
 @event.listens_for(Engine, "after_cursor_execute")
 def _on_statement(connection: Any, cursor: Any, statement: str, *details: Any) -> None:
     for watch in _watching():
         if (watch.in_view or watch.sessions) and _is_write(statement):
-            if _commits_itself(connection, statement):
+            if connection._is_autocommit_isolation() or _COMMITS.search(statement):
                 watch.seen += watch.counting
             else:
                 watch.written.add(connection)

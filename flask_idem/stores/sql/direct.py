@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sqlite3
 from functools import lru_cache
 from typing import Any
 
@@ -42,6 +43,17 @@ Link = sa.Connection | Direct
 def link_to(connection: sa.Connection) -> Link:
     """The cheapest way to run our statements on a connection."""
     return Direct(connection) if connection.dialect.driver in ("psycopg", "psycopg2", "pymysql") else connection
+
+
+def is_in_autocommit(connection: sa.Connection) -> bool:
+    """Ask the driver, since an engine has many ways to turn autocommit on."""
+    raw: Any = connection.connection.dbapi_connection
+    if hasattr(raw, "get_autocommit"):  # PyMySQL and mysqlclient, whose autocommit is a method, as pymssql's is.
+        return bool(raw.get_autocommit())
+    if getattr(raw, "autocommit_state", None) or getattr(raw, "autocommit", None) is True:
+        return True
+    # With no isolation level sqlite3 begins nothing itself, but a "begin" listener may have.
+    return isinstance(raw, sqlite3.Connection) and raw.isolation_level is None and not raw.in_transaction
 
 
 @lru_cache(256)

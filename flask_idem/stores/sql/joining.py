@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sqlite3
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from ..base import StoreError
 from .commits import Watch, unwatched
-from .direct import Link, link_to
+from .direct import Link, is_in_autocommit, link_to
 
 _JOINED = "flask_idem.joined"
 
@@ -21,7 +20,7 @@ def connection_of(session: Session) -> sa.Connection:
     if problem := nesting_of(session):
         raise StoreError(f"transaction=True can't begin, since {problem}.")
     connection = session.connection()
-    if _is_in_autocommit(connection.connection.dbapi_connection):
+    if is_in_autocommit(connection):
         raise StoreError("transaction=True needs a session that is not in autocommit.")
     return connection
 
@@ -30,16 +29,6 @@ def nesting_of(session: Session) -> str | None:
     if _JOINED in session.info:
         return "it is called inside another transaction=True"
     return "it is called inside a savepoint of the session" if session.in_nested_transaction() else None
-
-
-def _is_in_autocommit(raw: Any) -> bool:
-    """Ask the driver, since an engine has many ways to turn autocommit on."""
-    if hasattr(raw, "get_autocommit"):  # PyMySQL and mysqlclient, whose autocommit is a method, as pymssql's is.
-        return bool(raw.get_autocommit())
-    if getattr(raw, "autocommit_state", None) or getattr(raw, "autocommit", None) is True:
-        return True
-    # With no isolation level sqlite3 begins nothing itself, but a "begin" listener may have.
-    return isinstance(raw, sqlite3.Connection) and raw.isolation_level is None and not raw.in_transaction
 
 
 class Joined:

@@ -8,7 +8,7 @@ from ..base import Store, Write
 from ..database_writes import Commit
 from ..sqlite import SQLiteStore
 from ..summary import TOKEN_BYTES
-from .direct import link_to
+from .direct import is_in_autocommit, link_to
 from .store import SQLAlchemyStore
 from .table import DIALECTS
 
@@ -30,7 +30,7 @@ class SQLCommit(Commit):
                 if "no such table" not in str(error.orig):
                     raise
                 return False
-        if not self._may_reach(store) or connection._is_autocommit_isolation():
+        if not self._may_reach(store) or is_in_autocommit(connection):
             return False
         # The view may have changed its role or its search path, and on PostgreSQL an error would abort its writes.
         with connection.begin_nested() as savepoint:
