@@ -75,7 +75,7 @@ def unpack(keyring: Keyring, name: str, value: bytes) -> Record | None:
     if (data := keyring.open(name, value, end, value[TOKEN_BYTES:end])) is not None:
         return _decode(data)
     label = label_of(value)
-    return label and as_locked(label, label.is_workflow)
+    return None if label is None else as_locked(label, label.is_workflow)
 
 
 def as_locked(summary: Summary, is_workflow: bool) -> LockedRecord:
