@@ -16,25 +16,31 @@ from flask import Flask
 
 from tests.support.gunicorn import ROOT
 
+_PATIENCE = 60
 
-def wait_for_resumers(app: Flask, patience: float) -> list[str]:
-    """The ids of the sales that are still open once none has finished for ``patience`` seconds.
 
-    That a sale is stuck is no reason to stop, since a resumer with other code may fit it. A sale whose caller has seen
-    it fail is rightly left, and is not among them.
+def wait_for_resumers(app: Flask, *, stuck_is_final: bool) -> list[str]:
+    """The ids of the sales that are still open once none has finished for a minute.
+
+    That a sale is stuck is no reason to stop, since a resumer with other code may fit it. A control has no such resumer,
+    so with ``stuck_is_final`` the wait ends once each open sale has been stuck. A sale whose caller has seen it fail is
+    rightly left, and is not among them.
     """
-
-    def open_sales():
-        sales = (key for key in app.extensions["chaos"].keys() if key.path == "sale")  # noqa: SIM118
-        return [key.id for key in sales if key.state != "done" and not key.failure_was_seen]
-
     with app.app_context():
-        fewest, deadline = math.inf, math.inf
-        while (left := open_sales()) and time.monotonic() < deadline:
-            if len(left) < fewest:
-                fewest, deadline = len(left), time.monotonic() + patience
+        fewest, deadline, given_up = math.inf, math.inf, set()
+        while True:
+            sales = list(app.extensions["chaos"].keys(path="sale"))
+            if not sales:
+                raise RuntimeError("The store lists no sale, so this wait would prove nothing.")
+            left = [sale for sale in sales if sale.state != "done" and not sale.failure_was_seen]
+            if stuck_is_final:  # A misfit is tried again and again, and is not stuck while that lasts.
+                given_up |= {sale.id for sale in left if sale.stuck_reason and sale.state != "running"}
+            awaited = sum(sale.id not in given_up for sale in left)
+            if awaited < fewest:
+                fewest, deadline = awaited, time.monotonic() + _PATIENCE
+            if not awaited or time.monotonic() > deadline:
+                return [sale.id for sale in left]
             time.sleep(0.3)  # Each look reads the whole store.
-        return left
 
 
 class Resumers:

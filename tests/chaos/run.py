@@ -129,13 +129,13 @@ def run(plan: Plan, folder: Path) -> Result:
             with database.connect() as connection:
                 connection.exec_driver_sql(_ORDERS)
 
-        module = "sales" if has_workflows else "app"
+        factory = "sales:create_hurried_app" if has_workflows else "app:create_app"
         arguments = f"{plan.mode!r}, {url!r}, {str(folder)!r}, {plan.careless}"
-        app = f"tests.chaos.{module}:create_app({arguments})"
+        app = f"tests.chaos.{factory}({arguments})"
         env = {"SSL_CERT_FILE": os.devnull}  # PyMySQL loads every trusted certificate for each connection.
         fleet = {kind: Gunicorn(app, *_options_of(kind, plan), env=env) for kind in WORKERS}
         resumers = Resumers(app, env, folder / "resumers.log")
-        drainer = Resumers(f"tests.chaos.sales:create_app({arguments}, {BAD!r})", env, folder / "drainer.log", count=1)
+        drainer = Resumers(f"tests.chaos.{factory}({arguments}, {BAD!r})", env, folder / "drainer.log", count=1)
         deploys = Deploys(plan.deploys, folder, journal)
 
         def victims() -> list[int]:
@@ -164,7 +164,7 @@ def run(plan: Plan, folder: Path) -> Result:
                     gunicorn.process.wait(60)
                 direct_url = url if plan.store == "sqlite" else server.url
                 onlooker = sales.create_app(plan.mode, direct_url, folder, plan.careless)
-                not_done = wait_for_resumers(onlooker, patience=5 if plan.is_control else 60)
+                not_done = wait_for_resumers(onlooker, stuck_is_final=plan.is_control)
 
         entries = journal.read()
         rows = []

@@ -14,6 +14,7 @@ from pathlib import Path
 from flask import Flask, g, request
 
 from flask_idem import Idempotency, WorkflowPending, current_claim, idempotent, step
+from flask_idem.core import workflows
 from flask_idem.core.halts import Misfit
 
 from .app import PlannedFailure, has_database, order_of_request, use_database
@@ -22,6 +23,8 @@ from .releases import BAD, FIRST, Deploy
 
 LEASE = 3
 PAYOUT_PATIENCE = timedelta(seconds=2)
+#: After any attempt but the first. It is below the second that a client waits, since each retry starts the pause again.
+PAUSE = 0.5
 
 
 class PayoutRefused(Exception):
@@ -199,3 +202,15 @@ def create_app(mode, url, folder, careless=False, release=None):
     app.extensions["idem"].resolve()
     app.extensions["chaos"] = idem
     return app
+
+
+def create_hurried_app(*arguments):
+    """For the workers and resumers. It shortens the pauses between attempts in the whole process.
+
+    The real ones double from ten seconds, also when code that does not fit has made the attempt. A sale that only one
+    resumer fits could so wait for an hour, and for as long as its client retries. ``--now`` skips only one of them.
+    """
+    # A first pause below the lease would also shorten the time that a call has to write its record.
+    workflows.FIRST_PAUSE, workflows.LONGEST_PAUSE = LEASE, PAUSE
+    assert workflows.pause_after(0) == workflows.pause_after(20) == PAUSE
+    return create_app(*arguments)
