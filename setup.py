@@ -96,7 +96,10 @@ setup(
     license="MIT",
     license_files=["LICENSE"],
     packages=find_packages(include=["flask_idem", "flask_idem.*"]),
-    package_data={"flask_idem": ["py.typed", "web/browser/static/*.js"]},
+    package_data={
+        "flask_idem": ["py.typed", "web/browser/static/*.js"],
+        "flask_idem.contrib.console": ["static/*.css", "templates/*.html"],
+    },
     python_requires=">=3.10",
     install_requires=[
         "blinker>=1.7",

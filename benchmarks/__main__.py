@@ -24,19 +24,20 @@ PARTS = {
     "backlog": "backlog",
     "memory": "backlog",
     "looking": "looking",
+    "console": "console",
     "scale": "scale",
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all but the last four")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all but the last five")
     parser.add_argument("--seconds", type=float, default=3, help="how long to measure each case")
     parser.add_argument("--publish", action="store_true", help="also rewrite these tables in the page, and its chart")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"unknown part: {', '.join(sorted(unknown))}")
-    for name in arguments.parts or list(PARTS)[:-4]:
+    for name in arguments.parts or list(PARTS)[:-5]:
         # Each in a process of its own, since the peers' background threads outlive their apps.
         with ProcessPoolExecutor(1) as process:
             process.submit(_run, name, arguments.seconds, arguments.publish).result()

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from flask import Flask
 
-from flask_idem.contrib import prometheus
+from flask_idem.contrib import console, prometheus
 from flask_idem.stores import SQLAlchemyStore
 
-from . import admin, counters, database, openapi, orders, pages
+from . import accounts, admin, counters, database, openapi, orders, pages
 from .extension import idem
 
 
@@ -29,5 +29,6 @@ def create_app(home: str | Path | None = None) -> Flask:
     app.add_url_rule("/openapi.json", "openapi", openapi.document)
     for blueprint in (orders.blueprint, pages.blueprint, admin.blueprint):
         app.register_blueprint(blueprint)
+    app.register_blueprint(console.blueprint(authorize=accounts.operator), url_prefix="/admin/idem")
     idem.resolve(app)
     return app
