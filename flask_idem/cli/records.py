@@ -95,12 +95,16 @@ def settle_command(
 
 @command
 @selection_options
-@click.option("--force", is_flag=True, help="Release it even while it is running, or if no secret opens it.")
+@click.option("--force", is_flag=True, help="Release it even if it is running or done, or no secret opens it.")
 def release_command(runtime: WebRuntime, force: bool, as_json: bool, **choice: Any) -> None:
     """Give keys back, so that their next retries run. Finished steps stay finished."""
     selection = Selection(runtime, **choice)
-    if not (force or selection.is_many) and selection.items[0].subject.state == "running":
-        raise click.ClickException("It is still running. Wait for it to end, or pass --force.")
+    if not (force or selection.is_many):
+        state = selection.items[0].subject.state
+        if state == "running":
+            raise click.ClickException("It is still running. Wait for it to end, or pass --force.")
+        if state == "done":  # A retry or a resumer may have finished it since the operator looked.
+            raise click.ClickException("It is done. To have it run a second time, pass --force.")
     selection.confirm("The next retry will run again. Release " + ("them?" if selection.is_many else "it?"))
     selection.act("released", partial(selection.operations.release, force=force), as_json, starts_again=True)
 

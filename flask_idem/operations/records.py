@@ -151,8 +151,8 @@ class Item:
 
     @property
     def version(self) -> str:
-        """Changes whenever one of its keys gets another state, attempt or line of history."""
-        return digest(*map(version_of, self.keys)).hex()[:16]
+        """Changes when one of its keys gets another state, attempt or line of history, or is seen to fail."""
+        return digest(*(f"{version_of(key)} {key.failure_was_seen}" for key in self.keys)).hex()[:16]
 
 
 def version_of(key: KeyRecord) -> str:

@@ -7,7 +7,7 @@ import pytest
 from flask import request
 from freezegun import freeze_time
 
-from flask_idem import KeyStateError, Operations, WorkflowPending, current_claim
+from flask_idem import Item, KeyStateError, Operations, WorkflowPending, current_claim
 from flask_idem.core.history import MAX_DETAIL, MAX_HAPPENINGS
 from flask_idem.operations import census
 from flask_idem.stores import MemoryStore
@@ -254,3 +254,23 @@ def test_a_search_looks_first_at_what_needs_a_person_and_says_where_it_stopped()
     assert ([item.keys[0].key for item in short.items], short.is_complete) == (["Order-9"], False)
     assert market.operations.search("order", seconds=-1) == ([], 0, False)
     assert market.operations.search(whole.items[0].id[:14]).items == whole.items[:1]
+
+
+def test_a_workflow_is_left_alone_if_its_caller_has_seen_it_fail_since_the_operator_looked():
+    market = shop(keyed=True)
+    cut_off(market)
+    item = Item((market.key("checkout"),))
+    market.post()
+    with pytest.raises(KeyStateError, match="changed"):
+        market.operations.release(item)
+
+
+@pytest.mark.parametrize("which", ["/", "checkout"])
+def test_a_release_that_is_repeated_after_the_retry_needs_force(which):
+    market = shop()
+    cut_off(market)
+    words = "release", market.key(which).id, "--yes"
+    market.cli(*words), market.post()
+    assert "--force" in market.cli(*words).output
+    assert (market.post().headers["Idempotent-Replayed"], market.key(which).state) == ("true", "done")
+    assert market.cli(*words, "--force").exit_code == 0

@@ -9,9 +9,9 @@ from flask_idem import CAUSES, Item, KeyStateError, Operations
 
 from . import actions, listing
 from .guard import visitor
-from .problems import Problem, reading_store, unconfirmed
+from .problems import Problem, logger, reading_store, unconfirmed
 from .rendering import render
-from .wording import CHANGED
+from .wording import ACTIONS, CHANGED
 
 # The seconds to wait for a new count. On a large store it goes on in the background, and the last one is shown.
 _PATIENCE = 0.08
@@ -69,6 +69,8 @@ def act(action: str, id: str) -> ResponseReturnValue:
         return _refusal(latest, str(error) if latest.version == item.version else CHANGED)
     except Exception as error:
         raise unconfirmed(error) from error
+    # A history goes with its key, and does not say who tried again.
+    logger.warning("%r chose %r for %s in the console.", _operator_name(), ACTIONS[action], item.id)
     # Releasing deletes a key that has nothing saved, and then it has no page.
     page = url_for(".overview", did=outcome) if action == "release" else url_for(".key", id=item.id, did=outcome)
     return redirect(page, 303)
@@ -79,8 +81,12 @@ def problem(error: Problem) -> ResponseReturnValue:
 
 
 def _operations() -> Operations:
+    return Operations(current_app, by=_operator_name())
+
+
+def _operator_name() -> str | None:
     operator = visitor()
-    return Operations(current_app, by=operator.name if operator else None)
+    return operator.name if operator else None
 
 
 def _item(id: str) -> Item:

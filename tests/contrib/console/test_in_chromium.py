@@ -43,6 +43,9 @@ def test_each_page_is_styled_and_fits(browser, desk, tmp_path, width, scheme):
             browser.get(f"{url}/idem/{path}")
             browser.save_screenshot(tmp_path / f"{path.split('/')[0].split('?')[0] or 'overview'}.png")
             assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+            assert browser.execute_script(
+                "return [...document.querySelectorAll('.chart li')].every(bar => bar.scrollWidth <= bar.clientWidth)"
+            )
             color = browser.execute_script("return getComputedStyle(document.body).backgroundColor")
             assert color == {"light": "rgb(244, 245, 248)", "dark": "rgb(17, 20, 28)"}[scheme]
     assert not [entry for entry in browser.get_log("browser") if entry["source"] == "security"]

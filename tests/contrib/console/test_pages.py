@@ -84,8 +84,9 @@ def test_callers_text_stays_text(desk):
     text = '"><i>{{7*7}}'
     desk.app.jinja_env.autoescape = False
     item = desk.unknown("<i>", text, order=text)
+    first = desk.first_page()  # A search would start a count of its own, which this would not wait for.
     pages = [desk.get(path).text for path in (f"/keys/{item.id}", f"/settle/{item.id}", f"/search?q={text}")]
-    for page in desk.first_page(), *pages, desk.act("settle", item, status=text, body=text, location=text).text:
+    for page in first, *pages, desk.act("settle", item, status=text, body=text, location=text).text:
         assert "<i>" not in page and "&lt;i&gt;" in page
 
 
@@ -152,3 +153,14 @@ def test_a_store_that_cannot_list(new_store_url):
 def test_the_shop_admits_only_its_admin(tmp_path, monkeypatch, password, status):
     monkeypatch.setattr(database, "OTHER_STORE", None)
     assert create_app(tmp_path).test_client().get("/admin/idem/", auth=("admin", password)).status_code == status
+
+
+def test_an_errors_class_is_named_once(desk):
+    desk.unknown()
+    assert desk.first_page().count("TimeoutError") == 1
+
+
+def test_the_log_says_who_acted(desk, caplog):
+    item = desk.unknown()
+    desk.act("release", item)
+    assert f"'ann' chose 'Release' for {item.id} in the console." in caplog.messages
