@@ -22,7 +22,7 @@ from ..core.record import data_of, side_value
 from ..stores.base import can_list
 from ..stores.summary import TOKEN_BYTES
 from ..web.declaring.startup import WebRuntime
-from .describing import cause_of, state_of
+from .describing import cause_of, is_unknown
 from .filters import Filter
 from .finding import Finder
 
@@ -103,11 +103,11 @@ def _count(finder: Finder) -> Overview:
     stuck = 0
     needy = []
     for found in finder.scan(Filter(unfinished=True)):
-        is_unknown = state_of(found) == "unknown"
+        is_in_doubt = is_unknown(found)
         # A request that waits for its workflow is counted as that workflow.
-        if (is_unknown or found.why_stuck) and finder.open_workflow_in(found) is None:
+        if (is_in_doubt or found.why_stuck) and finder.open_workflow_in(found) is None:
             stuck += found.record.is_workflow and found.why_stuck is not None
-            unknown += [found.record.created] * is_unknown
+            unknown += [found.record.created] * is_in_doubt
             if cause := cause_of(found):
                 needy.append((found.record.created, cause, found.name))
 

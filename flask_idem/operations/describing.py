@@ -91,14 +91,23 @@ def state_of(found: Stored) -> str:
     return found.state
 
 
+def is_unknown(found: Stored) -> bool:
+    """A record that no secret opens still has a label, which says whether its run ended."""
+    if found.is_locked:
+        return found.state != "running" and found.record.state in ("running", "unknown")
+    return state_of(found) == "unknown"
+
+
 def cause_of(found: Stored) -> str | None:
     if found.why_stuck is not None:
         return found.why_stuck
     if found.is_open_workflow:
         is_overdue = found.state == "unknown" and found.seconds_until_due < -_OVERDUE_SECONDS
         return "overdue" if is_overdue else None
-    if state_of(found) != "unknown":
+    if not is_unknown(found):
         return None
+    if found.is_locked:
+        return "locked"
     is_held = found.record.state == "unknown"
     return "cut_off" if is_held and any(step.state == "started" for step in found.read_steps()) else "unknown"
 

@@ -22,7 +22,7 @@ _PATIENCE = 60
 def wait_for_resumers(app: Flask, *, stuck_is_final: bool) -> list[str]:
     """The ids of the sales that are still open once none has finished for a minute.
 
-    That a sale is stuck is no reason to stop, since a resumer with other code may fit it. A control has no such resumer,
+    That a sale is stuck is no reason to stop, since a resumer with other code may fit it. A control has none,
     so with ``stuck_is_final`` the wait ends once each open sale has been stuck. A sale whose caller has seen it fail is
     rightly left, and is not among them.
     """

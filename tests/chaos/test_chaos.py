@@ -74,7 +74,7 @@ def test_every_sale_ends_paid_or_refunded_whether_or_not_its_client_retries(stor
 def test_a_careless_sale_is_found_out(tmp_path):
     """The first orders are fixed, and the run lasts until each open sale has had the one attempt that resumers give it.
 
-    That attempt charges again, and gives up, where the charge fails. It pays the seller where a refund's reply was lost.
+    That attempt charges again, and gives up, where the charge fails. It pays the seller after a refund's lost reply.
     """
     result = run(Plan("workflows", "sqlite", requests=100, kills=0, outages=0, careless=True), tmp_path)
     expected = {"doubles", "unfinished", "paid_and_refunded", "charged_for_nothing", "charged_after_failure"}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sqlite3
 from functools import lru_cache
 from typing import Any
 
@@ -53,7 +52,7 @@ def is_in_autocommit(connection: sa.Connection) -> bool:
     if getattr(raw, "autocommit_state", None) or getattr(raw, "autocommit", None) is True:
         return True
     # With no isolation level sqlite3 begins nothing itself, but a "begin" listener may have.
-    return isinstance(raw, sqlite3.Connection) and raw.isolation_level is None and not raw.in_transaction
+    return connection.dialect.driver == "pysqlite" and raw.isolation_level is None and not raw.in_transaction
 
 
 @lru_cache(256)

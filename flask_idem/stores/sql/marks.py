@@ -6,7 +6,6 @@ import sqlalchemy as sa
 
 from ..base import Store, Write
 from ..database_writes import Commit
-from ..sqlite import SQLiteStore
 from ..summary import TOKEN_BYTES
 from .direct import is_in_autocommit, link_to
 from .store import SQLAlchemyStore
@@ -23,8 +22,8 @@ class SQLCommit(Commit):
         connection = self._connection
         if self.is_only_writer:
             try:
-                if isinstance(store, SQLiteStore):
-                    return store.replace_through(connection.exec_driver_sql, prefix, write)
+                if hasattr(store, "replace_through"):  # Importing SQLiteStore would need a Python that has sqlite3.
+                    return bool(store.replace_through(connection.exec_driver_sql, prefix, write))
                 return self._may_reach(store) and self._replace(store, prefix, write)
             except sa.exc.OperationalError as error:
                 if "no such table" not in str(error.orig):
