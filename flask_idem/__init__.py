@@ -9,12 +9,14 @@ from .functions.steps import step
 from .operations.census import AGES, Overview
 from .operations.operations import Operations, Search
 from .operations.records import CAUSES, HistoryEntry, Item, KeyRecord, StepRecord
+from .web.callers.recogniser import GUEST
 from .web.declaring.declare import Blueprint, IdempotentMixin, exempt, idempotent, webhook
 from .web.request.key import from_form, from_header, from_json, from_route
 
 __all__ = [
     "AGES",
     "CAUSES",
+    "GUEST",
     "RUN_AGAIN",
     "Blueprint",
     "ConfigurationError",

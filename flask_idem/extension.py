@@ -95,7 +95,8 @@ class Idempotency:
             def caller():
                 return g.tenant.id, g.user.id
 
-        A request for which it returns ``None`` or ``""`` is refused with ``caller_unknown``.
+        For a caller who is not logged in, it returns :data:`GUEST`. A request for which it returns ``None`` or ``""``
+        is refused with ``caller_unknown``.
 
         :raises ConfigurationError: The app has begun to serve.
         """

@@ -71,7 +71,7 @@ class Attempt(NoRepr):
         """The key is won. From here on, what the app looks up goes into the proof."""
         plan = claimant.route.plan
         caller, proof = claimant.callers[claim]
-        reads = claimant.incoming.send_reads_to(proof.note, plan.policy)
+        reads = proof.watch(claimant.incoming)
         run = Run(claim, is_recovering=verdict == "recover")
         return cls(claimant, run, run if plan.is_enforced else None, caller, proof, reads, plan.policy.store_statuses)
 

@@ -71,12 +71,16 @@ class CallerChange(NoRepr):
         for claim in self.claimant.callers:
             if (later := self.claimant.later_caller(claim, cookies)) is None:
                 continue
-            name = later[0]
+            name, caller = later
             store = claim.keyspace.store
             if name != claim.name:
                 self._pointers.setdefault((store, name), Pointer(store, name, is_foreign=claim is not self.claim))
-            if claim is self.claim:
+            # Whoever has logged out could be anyone.
+            if claim is self.claim and (name == claim.name or not caller.may_be_anyone):
                 self._callers.append(later)
+        first, _ = self.claimant.callers[self.claim]
+        if first.may_be_anyone and (unscoped := self.claimant.unscoped_caller(self.claim, self.claim.name, cookies)):
+            self._callers.append(unscoped)
 
     def place_pointers(self, *, before_commit: bool = False) -> None:
         for pointer in self._pointers.values():

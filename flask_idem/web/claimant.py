@@ -8,6 +8,8 @@ does not run, unless both callers are known to differ, as two logged-in users ar
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
+from typing import Any
 from urllib.parse import quote
 
 from msgspec import field
@@ -27,7 +29,7 @@ from ..runtime.reporter import Reporter
 from ..stores.database_writes import DatabaseWrites
 from .callers.caller import Caller
 from .callers.proof import Proof
-from .request.headers import credentials_in
+from .request.headers import credentials_in, steady_credentials_in
 from .request.incoming import Incoming
 from .request.key import wait_for
 from .route import GatedRoute
@@ -60,7 +62,10 @@ class Claimant(NoRepr):
                 outcome = run_flow(waiting(admission.ask, seconds, time.sleep))
             if isinstance(outcome, NoVerdict):
                 return None
-            if outcome[0] != "reused" or not self._prepare_another_try(outcome[1].found):
+            verdict, claim = outcome
+            if verdict == "elsewhere" and self._was_logged_in_by(claim):
+                return "done", claim
+            if verdict != "reused" or not self._prepare_another_try(claim.found):
                 return outcome
 
     def _make_claim(self, naming: Naming) -> Claim:
@@ -80,7 +85,7 @@ class Claimant(NoRepr):
         record = Record(incoming.key, method, path[:_MAX_STORED_PATH], fingerprint, (proof.hashes,), time.time())
         if not (plan.guesses_caller or self.route.placement.is_outermost):
             # Only the gate's look-up compares this, for a retry that a decorator has refused.
-            record.sender = self._sender(PROOF_MAC)
+            record.sender = self._sender(PROOF_MAC, steady_credentials_in)
         # Such a key has no body to guess behind it, and earns no response.
         record.is_key_public = plan.policy.fingerprint is False and plan.policy.on_duplicate != "replay"
 
@@ -111,13 +116,14 @@ class Claimant(NoRepr):
         session = self.incoming.session
         return bool(session.live.modified and not session.entries and session.steady_now())
 
-    def _sender(self, mac: Mac) -> bytes:
-        return mac(self.incoming.fingerprint, self.incoming.key, credentials_in(self.incoming.environ))
+    def _sender(self, mac: Mac, read: Callable[[dict[str, Any]], object]) -> bytes:
+        return mac(self.incoming.fingerprint, self.incoming.key, read(self.incoming.environ))
 
     def has_credentials_of(self, claim: Claim) -> bool:
         """Whether the record that the claim has found was sent with this request's credentials, where those count."""
         sender = claim.found.sender if claim.found else None
-        return sender == claim.record.sender or any(sender == self._sender(mac) for mac in claim.keyspace.secrets.macs)
+        in_format_3 = (self._sender(mac, credentials_in) for mac in claim.keyspace.secrets.macs)
+        return sender == claim.record.sender or any(sender == older for older in in_format_3)
 
     def _prepare_another_try(self, found: Record | None) -> bool:
         """The key has another request's record. Returns whether this request may still be a rightful one."""
@@ -143,3 +149,29 @@ class Claimant(NoRepr):
         if caller.identity == first.identity:
             return claim.name, caller
         return claim.keyspace.name(caller.identity, *self.incoming.parts_of_name(proof.naming)), caller
+
+    def unscoped_caller(self, claim: Claim, of: str, new_cookies: dict[str, str] | None) -> tuple[str, Caller] | None:
+        """The caller as if there were no scope function, and a name for it among the later proofs of the record ``of``.
+
+        A guest's login may earn it a scope. That can't be known ahead, since the scope function may need the app's
+        hooks. So the login's record and its retry both go by this caller instead.
+        """
+        naming = self.callers[claim][1].naming
+        if naming.scope is None or not self.incoming.is_unforgeable(self.route.plan.policy):
+            return None
+        try:
+            caller = self.route.recogniser.guess(self.incoming, naming, new_cookies)
+        except Exception:  # The retry is then refused.
+            return None
+        return claim.keyspace.name("earned", caller.identity, of), caller
+
+    def _was_logged_in_by(self, claim: Claim) -> bool:
+        """Whether the record that was found is a guest's, and its response made that guest this caller."""
+        found = claim.found
+        if found is None or found.state != "done" or not found.later_proofs:
+            return False
+        if (unscoped := self.unscoped_caller(claim, claim.found_name, None)) is None:
+            return False
+        name, caller = unscoped
+        proof = caller.start_proof(self.route.plan, self.callers[claim][1].naming, name, self.incoming)
+        return proof.matches(found.later_proofs.get(name, ()))

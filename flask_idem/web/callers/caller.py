@@ -25,6 +25,11 @@ class Caller(NoRepr):
         return None
 
     @property
+    def may_be_anyone(self) -> bool:
+        """It is a guest."""
+        return False
+
+    @property
     def may_change_unseen(self) -> bool:
         """The view can change this caller without touching the session or a cookie."""
         return False

@@ -18,6 +18,8 @@ from ...core.no_repr import NoRepr
 from ...runtime.plans import Naming, Plan
 from ...stores.summary import StoredProof
 from ..request.headers import is_login
+from ..request.incoming import Incoming
+from ..request.reads import Reads
 from ..request.vendors import CHANGING_HEADERS
 
 #: How the WSGI names of headers and of a client's certificate begin.
@@ -35,6 +37,13 @@ class Proof(NoRepr):
     #: A label that differed from the first request's, once a match has failed.
     difference: str = ""
     mac: Mac = PROOF_MAC
+
+    def watch(self, incoming: Incoming) -> Reads:
+        """The key is won, so what the app looks up from now on is noted here."""
+        # With a fingerprint function or none, the app has said what counts, so no header does.
+        if self.plan.policy.fingerprint in ("content", "bytes"):
+            return incoming.watch_named_headers(self.note)
+        return Reads()
 
     def note(self, name: object) -> None:
         """The app has looked this up. The caller is known, so its credential may change between tries."""

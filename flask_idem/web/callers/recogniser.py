@@ -6,6 +6,7 @@ import enum
 from uuid import UUID
 
 from flask import Flask
+from msgspec.structs import replace
 
 from ...core.errors import ConfigurationError
 from ...errors import IdempotencyError
@@ -13,9 +14,22 @@ from ...runtime.plans import Naming
 from ..request.incoming import Incoming
 from .caller import Caller
 
+_NOBODY = (
+    "The server can't tell who is calling. Authenticate, then send the request again. For the app's owner: where guests"
+    " are welcome, have the scope function return flask_idem.GUEST for them."
+)
+
+
+class Guest(enum.Enum):
+    GUEST = "GUEST"
+
+
+#: What a scope function returns for a caller who is not logged in, alone or in a tuple beside a tenant.
+GUEST = Guest.GUEST
+
 
 class Recogniser:
-    """Start-up gives each covered route one of these, or else a ``Guesser``."""
+    """Start-up gives each covered route one of these, or one of the subclasses in ``guessing/``."""
 
     def __init__(self, app: Flask) -> None:
         self._app = app
@@ -25,23 +39,31 @@ class Recogniser:
 
     def identify(self, incoming: Incoming, naming: Naming, new_cookies: dict[str, str] | None = None) -> Caller:
         """With ``new_cookies``, the caller as it will be once it has those, and the session as it is now."""
-        if "caller" in naming.scope_by and naming.scope is not None:
-            return _scoped_caller(self._app.ensure_sync(naming.scope)())
-        return Caller(("ip", incoming.request.remote_addr) if "ip" in naming.scope_by else ())
+        if "caller" not in naming.scope_by:
+            return Caller(("ip", incoming.request.remote_addr) if "ip" in naming.scope_by else ())
+        if naming.scope is None:
+            return self.guess(incoming, naming, new_cookies)
+        value = self._app.ensure_sync(naming.scope)()
+        parts = value if isinstance(value, (tuple, list)) and value else (value,)
+        named = [_as_text(part) for part in parts if part is not GUEST]
+        if len(named) == len(parts):
+            return Caller(("scope", *named), "scope")
+        guest = self.guess(incoming, naming, new_cookies)
+        return replace(guest, identity=("guest", named, *guest.identity)) if named else guest
+
+    def guess(self, incoming: Incoming, naming: Naming, new_cookies: dict[str, str] | None = None) -> Caller:
+        """The caller as if there were no scope function."""
+        raise IdempotencyError("caller_unknown")
 
 
-def _scoped_caller(value: object) -> Caller:
-    """From what a scope function returned."""
-    identity = ["scope"]
-    for part in value if isinstance(value, (tuple, list)) and value else (value,):
-        if isinstance(part, enum.Enum):
-            part = part.value
-        if part is None or part in ("", b"", (), []):
-            raise IdempotencyError("caller_unknown")
-        if isinstance(part, bool) or not isinstance(part, (str, int, float, bytes, UUID)):
-            # Its str() could be the same for everyone, or differ on every request.
-            raise ConfigurationError(
-                f"The scope function must return text, numbers or UUIDs, alone or in a tuple, not {type(part)}."
-            )
-        identity.append(part.hex() if isinstance(part, bytes) else str(part))
-    return Caller(tuple(identity), "scope")
+def _as_text(part: object) -> str:
+    if isinstance(part, enum.Enum):
+        part = part.value
+    if part is None or part in ("", b"", (), []):
+        raise IdempotencyError("caller_unknown", _NOBODY)
+    if isinstance(part, bool) or not isinstance(part, (str, int, float, bytes, UUID)):
+        # Its str() could be the same for everyone, or differ on every request.
+        raise ConfigurationError(
+            f"The scope function must return text, numbers or UUIDs, alone or in a tuple, not {type(part)}."
+        )
+    return part.hex() if isinstance(part, bytes) else str(part)

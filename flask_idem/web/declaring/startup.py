@@ -11,8 +11,7 @@ from ...core.errors import ConfigurationError
 from ...options import Policy
 from ...runtime.runtime import Runtime
 from ...stores.base import Store
-from ..callers.guessing.guesser import Guesser
-from ..callers.recogniser import Recogniser
+from ..callers.guessing import guesser
 from ..listeners import watch_login_refusals, watch_session_saving
 from ..route import GatedRoute
 from . import guards
@@ -27,7 +26,6 @@ class WebRuntime(Runtime):
     may_commit = True
     #: A registration that came after this app's own. Start-up fails unless a later app has taken it.
     unclaimed: str | None = None
-    _guesser: Guesser
 
     def __init__(self, app: Flask, keywords: dict[str, Any], functions: Mapping[str, object]) -> None:
         super().__init__(app, keywords, functions)
@@ -51,7 +49,6 @@ class WebRuntime(Runtime):
                 self._planner.plan("the app", [*layers, ("default", {"transaction": False})])
             self.coverage = Coverage(self.app, layers, self.covers, self._planner.plan)
             self._planner.check_previous()
-            self._guesser = Guesser(self.app)
             if warn:
                 self._warn_of(list(self.coverage.routes.values()))
             return self.coverage
@@ -62,7 +59,7 @@ class WebRuntime(Runtime):
                 # Also after an early resolve(): only now does Flask stop the app from adding routes.
                 for place, route in self.resolve().routes.items():
                     if route.plan and route.placement:
-                        recogniser = self._guesser if route.plan.guesses_caller else Recogniser(self.app)
+                        recogniser = guesser.recogniser_for(self.app, route.plan)
                         self.gated[place] = GatedRoute(self.app, route.plan, route.placement, recogniser)
                         for installation in route.placement.installations:
                             installation.install()
@@ -75,8 +72,8 @@ class WebRuntime(Runtime):
 
     @property
     def knows_a_login(self) -> bool:
-        """The app has a login extension from which a caller can be guessed. Call :meth:`resolve` first."""
-        return self._guesser.knows_a_login
+        """The app has a login extension from which a caller can be guessed."""
+        return guesser.knows_a_login(self.app)
 
     def policy_at_gate(self, endpoint: str | None, method: str) -> Policy | None:
         self.start_serving()

@@ -5,8 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
+
+from werkzeug.http import parse_cookie
 
 from ...errors import IdempotencyError
+from .vendors import is_changing_cookie
 
 _MAX_NAME_BYTES = 2**14
 _PERSONAL_HEADER = re.compile(
@@ -44,6 +48,15 @@ def personal_names(names: tuple[str, ...]) -> list[str]:
         for name in names
         if counts_in_format_1(name) or (is_credential(name) and not _ONLY_LOOKS_SECRET.search(name))
     ]
+
+
+def steady_credentials_in(environ: dict[str, Any]) -> list[object]:
+    return credentials_in({**environ, "HTTP_COOKIE": steady_cookies_in(environ)})
+
+
+def steady_cookies_in(environ: dict[str, Any]) -> list[tuple[str, str]]:
+    """Less those of load balancers and analytics, which change by themselves."""
+    return sorted(cookie for cookie in parse_cookie(environ).items(multi=True) if not is_changing_cookie(cookie[0]))
 
 
 def credentials_in(environ: Mapping[str, object]) -> list[object]:

@@ -66,14 +66,10 @@ class Incoming(NoRepr):
         query = query_of(self.request) if "query" in scope_by else None
         return naming.namespace, endpoint, host, query, self.key
 
-    def send_reads_to(self, note: Callable[[str], object], policy: Policy) -> Reads:
-        """The key is won. Where the caller is not guessed, the watching starts only now."""
-        # With a fingerprint function or none, the app has said what counts, so no header does.
-        if self.reads is None and policy.fingerprint in ("content", "bytes"):
-            self.reads = watch_headers(self.request, note)
-        reads = self.reads or Reads()
-        reads.note = note
-        return reads
+    def watch_named_headers(self, note: Callable[[str], object]) -> Reads:
+        """From now on, each header that the app asks for by name goes to ``note``."""
+        self.reads = watch_headers(self.request, note, self.reads)
+        return self.reads
 
     def restore_environ(self, *, is_streaming: bool) -> None:
         """Outer middleware and access logs expect what the app wrote in the server's own environ."""

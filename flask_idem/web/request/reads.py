@@ -78,13 +78,13 @@ class _NamedHeaders(EnvironHeaders):
         return self._values[name] if is_copying else super().__getitem__(name)
 
 
-def watch_headers(request: Request, note: Callable[[str], object]) -> Reads:
+def watch_headers(request: Request, note: Callable[[str], object], reads: Reads | None) -> Reads:
     """Under a scope function the caller is known, so only the headers that the view asks for by name count."""
     for attribute in vars(request).keys() & _PARSED_ONCE.keys():
         note(_PARSED_ONCE[attribute])
-    reads = request.environ = Reads(request.environ)
+    if reads is None:
+        reads = request.environ = vars(request.headers)["environ"] = Reads(request.environ)
     reads.note = note
-    vars(request.headers)["environ"] = reads
     if type(request.headers) is EnvironHeaders:
         request.headers.__class__ = _NamedHeaders
     return reads

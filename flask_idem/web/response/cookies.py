@@ -16,7 +16,7 @@ from ...core.packing import LockedError, is_sealed_data
 from ...core.verdicts import Verdict
 from ...stores.base import StoreError
 from ..request.addresses import client_address
-from ..request.vendors import is_changing_cookie
+from ..request.headers import steady_cookies_in
 
 
 def changes_in(response: Response, environ: dict[str, Any]) -> dict[str, str]:
@@ -63,5 +63,4 @@ def cookies_for(verdict: Verdict, claim: Claim, environ: dict[str, Any]) -> list
 
 
 def _browser(environ: dict[str, Any]) -> tuple[object, ...]:
-    cookies = [cookie for cookie in parse_cookie(environ).items(multi=True) if not is_changing_cookie(cookie[0])]
-    return client_address(environ), environ.get("HTTP_USER_AGENT"), sorted(cookies)
+    return client_address(environ), environ.get("HTTP_USER_AGENT"), steady_cookies_in(environ)

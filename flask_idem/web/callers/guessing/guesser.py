@@ -9,13 +9,14 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from flask import Flask, current_app
 from werkzeug.datastructures import Authorization, MultiDict
 
 from ....core.packing import UNGUESSABLE_LENGTH
 from ....current import get_request
-from ....runtime.plans import Naming
+from ....runtime.plans import Naming, Plan
 from ...request.addresses import client_address
 from ...request.headers import is_credential, personal_names
 from ...request.incoming import Incoming
@@ -27,7 +28,7 @@ from ..caller import Caller
 from ..recogniser import Recogniser
 from .logins import TENANT_NAMES, Logins, User
 from .proof import BROWSER, GuessedCaller
-from .watching import COOKIE, ENTRY, watch_request
+from .watching import ALL, COOKIE, ENTRY, watch_request
 
 _UUID = re.compile(r"H{8}-H{4}-H{4}-H{4}-H{12}|(?<!H)H{32}(?!H)".replace("H", "[0-9a-fA-F]"))
 _SIGNED = re.compile(
@@ -40,26 +41,46 @@ class Guesser(Recogniser):
         super().__init__(app)
         self._logins = Logins(app)
 
-    @property
-    def knows_a_login(self) -> bool:
-        return self._logins.has_extension
-
     def watch(self, incoming: Incoming) -> None:
-        logins = self._logins
-        session = incoming.session
-        if logins.jwt:
-            logins.forget_earlier_request()
-        may_be_user = session.entries or logins.has_extension or "REMOTE_USER" in incoming.environ
-        incoming.reads = watch_request(
-            incoming.request, incoming.read_before.add, session.live if may_be_user else None
-        )
+        if self._logins.jwt:
+            self._logins.forget_earlier_request()
+        incoming.reads = watch_request(incoming.request, incoming.read_before.add, self._session_to_watch(incoming))
 
-    def identify(self, incoming: Incoming, naming: Naming, new_cookies: dict[str, str] | None = None) -> Caller:
-        if naming.scope is not None or "caller" not in naming.scope_by:  # Under previous=, only the other is a guess.
-            return super().identify(incoming, naming, new_cookies)
+    def _session_to_watch(self, incoming: Incoming) -> Any:
+        """Only a logged-in user's cookies and entries count by name. All of a guest's count, read or not."""
+        may_be_user = incoming.session.entries or self._logins.has_extension or "REMOTE_USER" in incoming.environ
+        return incoming.session.live if may_be_user else None
+
+    def guess(self, incoming: Incoming, naming: Naming, new_cookies: dict[str, str] | None = None) -> Caller:
         if incoming.reads is not None and new_cookies is None:
             incoming.environ.update(dict.items(incoming.reads))  # A hook may have put the caller there.
         return _guess(incoming, self._logins, "ip" in naming.scope_by, new_cookies)
+
+
+class GuestGuesser(Guesser):
+    """For a route with a scope function, which guesses only where that returns ``GUEST``.
+
+    Most of its callers are named, so it does not watch which cookies and session entries the app reads. For a guest,
+    all of them count instead.
+    """
+
+    def _session_to_watch(self, incoming: Incoming) -> None:
+        return None
+
+    def guess(self, incoming: Incoming, naming: Naming, new_cookies: dict[str, str] | None = None) -> Caller:
+        incoming.read_before |= {COOKIE + ALL, ENTRY + ALL}
+        return super().guess(incoming, naming, new_cookies)
+
+
+def recogniser_for(app: Flask, plan: Plan) -> Recogniser:
+    if plan.guesses_caller:
+        return Guesser(app)
+    has_callers = any(naming and "caller" in naming.scope_by for naming in (plan.naming, plan.previous))
+    return GuestGuesser(app) if has_callers else Recogniser(app)
+
+
+def knows_a_login(app: Flask) -> bool:
+    return Logins(app).has_extension
 
 
 def _guess(

@@ -13,6 +13,7 @@ from ....stores.summary import StoredProof
 from ...request.addresses import client_address
 from ...request.headers import is_credential
 from ...request.incoming import Incoming
+from ...request.reads import Reads
 from ...request.session import SentSession, texts_of
 from ...request.vendors import CHANGING_HEADERS
 from ..caller import Caller
@@ -58,14 +59,17 @@ class GuessedCaller(Caller):
         return proof
 
     def later_proof(self, first: Proof, name: str) -> dict[str, bytes] | None:
-        assert isinstance(first, GuessedProof)
-        if name != first.name and self.user is None:  # Whoever has logged out could be anyone.
+        if not isinstance(first, GuessedProof):  # A scope function named the first caller, who has logged out.
             return None
         later = first.begun_for(self, name)
         later.add(first.hashes.keys() - first.caller.shown.keys())
         if not (self.user or later.hashes.keys() & {"session", "cookies"}):
             later.add([_VISITOR])  # A guest whose session was emptied would otherwise look like every other.
         return later.hashes
+
+    @property
+    def may_be_anyone(self) -> bool:
+        return self.user is None
 
     @property
     def may_change_unseen(self) -> bool:
@@ -85,6 +89,11 @@ def _rewritten_entries(session: SentSession) -> set[str]:
 
 class GuessedProof(Proof, kw_only=True):
     caller: GuessedCaller
+
+    def watch(self, incoming: Incoming) -> Reads:
+        assert incoming.reads is not None  # The guesser has watched since the first hook.
+        incoming.reads.note = self.note
+        return incoming.reads
 
     def note(self, name: object) -> None:
         if not isinstance(name, str) or name in self.hashes:

@@ -50,8 +50,8 @@ _AllReads = _noting_class(Reads, "HTTP_")
 
 
 def watch_request(request: Request, note: Callable[[str], object], session: Any) -> Reads:
-    """``session`` is given if the caller may be a logged-in user."""
-    if session is not None:  # All of a guest's cookies and entries count, whether they are read or not.
+    """With a ``session``, the cookies and its entries are watched too."""
+    if session is not None:
         vars(request)["cookies"] = _noting_class(ImmutableMultiDict, COOKIE)(request.cookies)
         try:
             session.__class__ = _noting_class(session.__class__, ENTRY)
