@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
+import shutil
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -17,7 +20,7 @@ from requests.adapters import HTTPAdapter, Retry
 
 from flask_idem import IdempotencyError, idempotent, signals
 from flask_idem.options import Policy
-from tests.manual.pages import run, source_of
+from tests.manual.pages import DOCS, run, source_of
 from tests.support.gunicorn import Gunicorn
 from tests.support.nginx import Nginx
 from tests.support.processes import free_port, wait_until
@@ -126,6 +129,54 @@ def test_urllib3_is_replayed_with_new_tracing_headers_on_each_try(app, key, cred
     assert [order(number).headers.get(REPLAYED) for number in range(3)] == [None, "true", "true"]
     request_ids = {logged[0][0] for logged in app.logged}
     assert len(app.runs) == 1 and (request_ids == {None} or len(request_ids) == 3)
+
+
+def by_urllib3(url, retry):
+    retry = eval(retry, {"Retry": Retry}).new(total=1, raise_on_status=False)
+    urllib3.request("POST", url, headers={"Idempotency-Key": "k1"}, retries=retry)
+
+
+def by_curl(url, options):
+    if not shutil.which("curl"):
+        pytest.skip("curl is not installed")
+    command = ["curl", "-q", *options.split(), "--retry", "1", "-X", "POST", "-H", "Idempotency-Key: k1", url]
+    subprocess.run(command, capture_output=True, timeout=60)
+
+
+def advised(start):
+    return re.search(rf"\| `({re.escape(start)}.*)` \|", (DOCS / "clients.md").read_text(encoding="utf-8"))[1]
+
+
+@pytest.mark.parametrize("reason", ["in_progress", "outcome_unknown"])
+@pytest.mark.parametrize(
+    ("send", "options", "tries"),
+    [
+        (by_urllib3, "Retry(allowed_methods=['POST'])", 1),
+        (by_urllib3, "Retry(status_forcelist=[409])", 1),
+        (by_urllib3, advised("Retry("), 2),
+        (by_curl, "--fail", 1),
+        (by_curl, "--retry-all-errors", 1),
+        (by_curl, advised("--retry"), 2),
+    ],
+)
+def test_stock_clients_retry_every_409_or_none(send, options, tries, reason):
+    app, outcomes = make_app(), []
+
+    @app.post("/orders")
+    @idempotent
+    def order():
+        if reason == "in_progress":
+            send(f"{url}/orders", options)
+        return "Failed", 500
+
+    def note(app, event):
+        outcomes.append(event.outcome)
+
+    with signals.duplicate_detected.connected_to(note, app), serving(app) as url:
+        urllib3.request("POST", f"{url}/orders", headers={"Idempotency-Key": "k1"})
+        if reason == "outcome_unknown":
+            send(f"{url}/orders", options)
+    assert outcomes == [reason] * tries
 
 
 @pytest.fixture

@@ -9,14 +9,6 @@ from freezegun import freeze_time
 from flask_idem import Idempotency, idempotent
 from flask_idem.testing import StoreContract, crash
 
-from .pages import run, source_of
-
-
-@pytest.fixture
-def load(tmp_path):
-    """Runs a page, with its SQLite files in this test's folder."""
-    return lambda name: run(source_of(name).replace("sqlite:///", f"sqlite:///{tmp_path}/"))
-
 
 def post(app, path, **body):
     return app.test_client().post(path, json=body, headers={"Idempotency-Key": "key-1"})
