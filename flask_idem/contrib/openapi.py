@@ -7,9 +7,9 @@ from collections import defaultdict
 from copy import deepcopy
 from typing import Any
 
-from flask import Flask, current_app
+from flask import Flask, current_app, has_app_context
 
-from ..errors import PROBLEM_JSON, REASONS, RETRYABLE
+from ..errors import PROBLEM_JSON, REASONS, RETRYABLE, ConfigurationError
 from ..options import Policy
 from ..stores.extras import needs_extra
 from ..web.declaring.startup import runtime_of
@@ -27,7 +27,7 @@ _FLAGS = re.IGNORECASE | re.VERBOSE
 
 
 class IdempotencyPlugin(BasePlugin):
-    """Adds the key and the refusals to each covered operation: ``APISpec(..., plugins=[IdempotencyPlugin()])``.
+    """Adds the key and the refusals to each covered operation: ``APISpec(..., plugins=[IdempotencyPlugin(app)])``.
 
     :param app: By default the one that is current when the document is rendered.
     """
@@ -38,7 +38,14 @@ class IdempotencyPlugin(BasePlugin):
     def init_spec(self, spec: APISpec) -> None:
         # Operations are added as blueprints are registered, before coverage is known. So this waits for the rendering.
         render = spec.to_dict
-        vars(spec)["to_dict"] = lambda: _Document(deepcopy(render())).describe(self._app or current_app)
+        vars(spec)["to_dict"] = lambda: _Document(deepcopy(render())).describe(self._find_app())
+
+    def _find_app(self) -> Flask:
+        if self._app is None and not has_app_context():
+            raise ConfigurationError(
+                "The OpenAPI document was rendered outside an app context. Name its app: IdempotencyPlugin(app)."
+            )
+        return self._app or current_app
 
 
 class _Document:

@@ -14,7 +14,16 @@ from apispec import APISpec
 from flask_login import LoginManager
 from openapi_spec_validator import validate
 
-from flask_idem import Idempotency, exempt, from_form, from_header, from_json, from_route, idempotent
+from flask_idem import (
+    ConfigurationError,
+    Idempotency,
+    exempt,
+    from_form,
+    from_header,
+    from_json,
+    from_route,
+    idempotent,
+)
 from flask_idem.contrib.openapi import IdempotencyPlugin
 from flask_idem.errors import PROBLEM_JSON
 from tests.integrations.apps import REPLAYED, make_app, post
@@ -185,6 +194,16 @@ def test_the_frameworks_answers_and_ours_are_both_described(build):
     assert [answer.status_code for answer in answers] == [201, 201, 422, 400, 422, 409 if build is on_smorest else 201]
     for answer in answers:
         assert_described(render(), PATH, "post", answer.status_code, answer.headers, answer.json)
+
+
+def test_outside_an_app_context_the_plugin_needs_its_app():
+    app = make_app(apiflask.APIFlask)
+    app.post("/orders")(idempotent()(lambda: ""))
+    app.spec_plugins = [IdempotencyPlugin()]
+    with pytest.raises(ConfigurationError, match=r"IdempotencyPlugin\(app\)"):
+        app.spec  # noqa: B018
+    app.spec_plugins = [IdempotencyPlugin(app)]
+    assert headers_of(app.spec["paths"]["/orders"]["post"])
 
 
 def test_rendering_changes_nothing_and_follows_later_routes():
