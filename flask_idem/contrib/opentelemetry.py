@@ -16,6 +16,17 @@ with needs_extra("opentelemetry"):
     from opentelemetry import metrics, trace
 
 _SPAN_FIELDS = ("key", "id", "attempt", "outcome", "reason", "operation")
+# Prometheus exporters add a unit to the metric's name, unless the unit is in braces.
+_UNITS = {
+    "claims": "{claim}",
+    "settlements": "{claim}",
+    "duplicates": "{request}",
+    "rejections": "{request}",
+    "unprotected": "{request}",
+    "store_failures": "{failure}",
+    "resumes": "{attempt}",
+    "stuck": "{workflow}",
+}
 
 
 def instrument(app: Flask, *, meter_provider: metrics.MeterProvider | None = None) -> None:
@@ -39,15 +50,16 @@ def _install(provider: metrics.MeterProvider) -> tuple[list[Recorder], WeakValue
 
     def create(name: str, metric: Metric) -> Add:
         if metric is not DURATION:
-            return meter.create_counter(name, description=metric.description).add
+            return meter.create_counter(name, _UNITS[metric.name], metric.description).add
         return meter.create_histogram(name, "s", metric.description, explicit_bucket_boundaries_advisory=BUCKETS).record
 
     def observe(field: str) -> list[metrics.Observation]:
         return [metrics.Observation(getattr(count, field), {"app": name}) for name, count in counts_of(apps)]
 
-    meter.create_observable_gauge("flask_idem.unknown_keys", [lambda _: observe("keys")], description=UNKNOWN)
+    # These are gauges, not UpDownCounters: each host reports the whole store, so their values must not be added up.
+    meter.create_observable_gauge("flask_idem.unknown_keys", [lambda _: observe("keys")], "{key}", UNKNOWN)
     meter.create_observable_gauge("flask_idem.oldest_unknown_key.age", [lambda _: observe("oldest_age")], "s", OLDEST)
-    meter.create_observable_gauge("flask_idem.stuck_workflows", [lambda _: observe("stuck")], description=STUCK)
+    meter.create_observable_gauge("flask_idem.stuck_workflows", [lambda _: observe("stuck")], "{workflow}", STUCK)
     return [Recorder(metric, create) for metric in METRICS], apps
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import re
 import subprocess
 import sys
 import threading
@@ -148,6 +149,14 @@ def test_opentelemetry_counts_each_event_once():
         if "unknown" not in metric.name and "stuck" not in metric.name
     )
     assert counts_in(samples) == {**COUNTS, ("claim.duration",): 2}
+
+
+def test_opentelemetry_counts_have_units_that_stay_out_of_prometheus_names():
+    app, reader = shop(), InMemoryMetricReader()
+    opentelemetry.instrument(app, meter_provider=MeterProvider([reader], shutdown_on_exit=False))
+    do_everything(app)
+    for metric in reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics:
+        assert re.fullmatch("s" if metric.name.endswith((".duration", ".age")) else r"\{[a-z]+\}", metric.unit)
 
 
 @pytest.mark.parametrize("tracing", ["flask", "wsgi"])
