@@ -4,9 +4,16 @@ from functools import wraps
 from typing import Any
 
 from celery import Task  # type: ignore[import-untyped]
-from celery.exceptions import Retry  # type: ignore[import-untyped]
+from celery.exceptions import Ignore, Retry  # type: ignore[import-untyped]
 
 from ..errors import IdempotencyError, WorkflowPending
+from ..functions.queues import DONE_EXCEPTIONS, max_kills
+
+# Task.replace() raises Ignore too. After Reject or Retry the message may come again, so those two stay failures.
+DONE_EXCEPTIONS.add(Ignore)
+
+# Celery itself sets no limit to the redeliveries of reject_on_worker_lost.
+_MAX_KILLS = 5
 
 
 class OnceTask(Task):  # type: ignore[misc]
@@ -17,7 +24,8 @@ class OnceTask(Task):  # type: ignore[misc]
         def ship(order_id): ...
 
     For a pending workflow it waits for that one's ``retry_after``, and fails once the workflow is stuck.
-    Waiting uses none of the task's own retries. The message is also delivered again if its worker dies.
+    Waiting uses none of the task's own retries. The message is also delivered again if its worker dies,
+    until that has happened five times in a row. ``Ignore`` and ``replace()`` leave the key done.
     """
 
     acks_late = True
@@ -30,6 +38,7 @@ class OnceTask(Task):  # type: ignore[misc]
         # Celery later puts autoretry_for around this wrapper, so autoretry_for=[Exception] never sees a busy key.
         @wraps(run)
         def run_or_wait(*args: Any, **kwargs: Any) -> Any:
+            token = max_kills.set(_MAX_KILLS)
             try:
                 return run(*args, **kwargs)
             except IdempotencyError as refusal:
@@ -39,6 +48,8 @@ class OnceTask(Task):  # type: ignore[misc]
                 # Task.retry would count this as a retry, and keep a raised max_retries for the task's later calls.
                 self.signature_from_request(countdown=delay).apply_async()
                 raise Retry(exc=refusal, when=delay) from None
+            finally:
+                max_kills.reset(token)
 
         self.run = run_or_wait
 

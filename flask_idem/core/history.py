@@ -21,6 +21,17 @@ def history_with(record: Record, kind: Kind, detail: str | None = None, by: str 
     return history
 
 
+def kills_in_a_row(record: Record) -> int:
+    """How many attempts were killed just before the present one. The history always has room to show five."""
+    kills = 0
+    for happening in reversed(record.history):
+        if happening.kind == "attempt":
+            kills += 1
+        elif happening.kind != "failed" or (happening.detail or "").partition(":")[0] != "SystemExit":
+            return max(kills - 1, 0)  # The attempt after this happening did not follow a kill.
+    return kills
+
+
 def message_of(error: BaseException) -> str:
     """The first line alone, since a database driver's later lines quote the statement's values."""
     if isinstance(error, Halt):

@@ -1,4 +1,7 @@
-"""An ``abort()`` with a 4xx, which ends a workflow as a result does. Each later call gets it again."""
+"""An ``abort()`` with a 4xx, which ends a workflow as a result does. Each later call gets it again.
+
+An exception with which a queue's task says that it is done is stored in the same way.
+"""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ from ..core.verdicts import Verdict
 from ..core.workflows import OPEN, AttemptEnding, WorkflowClaim, end_attempt, why_stuck
 from ..errors import IdempotencyError, WorkflowHalt, WorkflowPending, refusal_in
 from ..runtime.plans import Naming
-from .aborts import pack_abort, status_of_abort, unpack_abort
+from .aborts import pack_abort, status_of_abort
 from .calls import Call
 from .parameters import Parameters
 from .stored import Stored, arguments_of, name_under_step
@@ -55,9 +55,6 @@ class Attempt(Call, kw_only=True):
             self.writes,
             max_attempts=self.max_attempts,
         )
-
-    def first_answer(self, data: bytes) -> Any:
-        return unpack_abort(data) or super().first_answer(data)
 
     def finish(self, run: Run, result: object) -> Any:
         # After a result that could not be kept, the step has run, whatever the code has made of the error.

@@ -19,6 +19,7 @@ from ..core.endings import Ending, Terms
 from ..core.errors import ResultError
 from ..core.flows import Flow, then_commit
 from ..core.halts import KILLS, PATCH_IT, RESTORE_KEY, Misfit, halt_in
+from ..core.history import kills_in_a_row
 from ..core.keeper import current_keeper
 from ..core.keyspace import Keyspace
 from ..core.no_repr import NoRepr
@@ -39,7 +40,9 @@ from ..runtime.refusals import refuse, refuse_for
 from ..runtime.reporter import Reporter
 from ..stores.base import StoreError
 from ..stores.database_writes import DatabaseWrites
+from .aborts import pack_abort, unpack_abort
 from .function import Function
+from .queues import max_kills, means_done
 from .stored import LOCKED
 
 #: In the place of a request's method.
@@ -123,12 +126,15 @@ class Call(NoRepr):
             if policy.mode == "observe":
                 yield partial(observe, partial(self.decide, False), self.reporter)
             elif policy.mode == "enforce" and (result := (yield from self._win())) is not RUNS:
+                if isinstance(result, BaseException):
+                    raise result
                 return result
             flow = self._run()
             if self.once.options.get("transaction"):  # Its writes count without a commit, as a step's do.
                 flow = then_commit(flow, self.plan.naming.keyspace.store)
             result = yield from flow
-            return result if self.run is None else (yield partial(self.finish, self.run, result))
+            if self.run is not None:
+                result = yield partial(self.finish, self.run, result)
         except BaseException as error:
             if self.run is not None and (instead := (yield from self._failing(self.run, error))) is not error:
                 raise instead from instead.__cause__
@@ -141,6 +147,9 @@ class Call(NoRepr):
             if self.reporter.store_has_failed and is_protected and not self.is_in_request:
                 yield current_keeper().flush
             self.reporter.detach()
+        if means_done(result):
+            raise result
+        return result
 
     def _failing(self, run: Run, error: BaseException) -> Flow:
         """A cancellation during the last write must not hide that a workflow goes on."""
@@ -160,7 +169,7 @@ class Call(NoRepr):
         return result
 
     def decide(self, may_wait: bool) -> Any:
-        """The first call's result, ``RUNS`` or ``BUSY``. A refusal is raised."""
+        """The first call's answer, ``RUNS`` or ``BUSY``. A refusal is raised."""
         once = self.once
         reporter = self.reporter
         if reporter.id is None:
@@ -181,8 +190,6 @@ class Call(NoRepr):
                 detail = f"{once.name!r} has run under this key, but its result was not kept, or can't be read."
                 raise refuse(reporter, "response_unavailable", detail) from None
             reporter.duplicate("replayed")
-            if isinstance(result, BaseException):
-                raise result
             return result
         if verdict not in WINS:
             raise self.refusal_of(verdict, claim)
@@ -200,7 +207,7 @@ class Call(NoRepr):
 
     def first_answer(self, data: bytes) -> Any:
         """What a duplicate gets. An exception is to be raised."""
-        return self.once.codec.decode(data)
+        return unpack_abort(data) or self.once.codec.decode(data)
 
     @property
     def identity(self) -> Identity:
@@ -238,12 +245,23 @@ class Call(NoRepr):
         self._is_untouched = False
         if run is not None:
             run.handled_by_caller = sys.exc_info()[1]
+            if (limit := max_kills.get()) and self.plan.is_enforced and kills_in_a_row(run.claim.record) >= limit:
+                run.stop_for_good(f"Its worker was killed in each of the last {limit} attempts, so no more are made.")
         token = running.set((run if self.plan.is_enforced else None, current_request()))
         try:
             result = (yield from self._recover(run)) if run is not None and run.is_recovering else RUN_AGAIN
-            return (yield self.call) if result is RUN_AGAIN else result
+            return (yield from self._call_function()) if result is RUN_AGAIN else result
         finally:
             running.reset(token)
+
+    def _call_function(self) -> Flow:
+        """An exception that means "done" takes the place of the result, until the key has been ended with it."""
+        try:
+            return (yield self.call)
+        except Exception as error:
+            if means_done(error):
+                return error
+            raise
 
     def _recover(self, run: Run) -> Flow:
         once = self.once
@@ -273,7 +291,7 @@ class Call(NoRepr):
             )
         run.claim.writes.leave()
         try:
-            data, as_stored = self.once.codec.round_trip(result, sys.maxsize)
+            data, as_stored = self._round_trip(result)
         except ResultError:
             if not self.plan.policy.transaction:  # With a transaction, it is all rolled back.
                 _complete(run, None)
@@ -282,6 +300,9 @@ class Call(NoRepr):
             return result
         _complete(run, data if len(data) <= run.claim.terms.max_result_bytes else None)
         return as_stored if is_enforced else result
+
+    def _round_trip(self, result: Any) -> tuple[bytes, Any]:
+        return (pack_abort(result), result) if means_done(result) else self.once.codec.round_trip(result, sys.maxsize)
 
     def fail(self, run: Run, error: BaseException) -> BaseException:
         """End the run, and return the exception that the caller is to get."""

@@ -16,6 +16,7 @@ from ..core.run import Run
 from ..core.workflows import FIRST_PAUSE
 from ..errors import KeyStateError, WorkflowPending
 from ..functions.aborts import status_of_abort
+from ..functions.queues import means_done
 from ..functions.stored import Stored
 from ..functions.workflows import MAX_ATTEMPTS
 from ..stores.base import Appointment
@@ -140,7 +141,8 @@ class Resumer:
         except WorkerDied:
             raise
         except BaseException as error:  # Whatever one workflow raises, the others go on.
-            if not (isinstance(error, WorkflowPending) or status_of_abort(error)):  # The attempt has logged those.
+            is_answer = status_of_abort(error) or means_done(error)
+            if not (is_answer or isinstance(error, WorkflowPending)):  # The attempt has logged why it is pending.
                 logger.warning("%s failed again.", str(reporter), exc_info=True)
         after = Stored.read(found.keyspace, found.name) or found
         if after.entry.value == found.entry.value:  # It failed before its takeover, and would be due again at once.

@@ -10,9 +10,10 @@ import pytest
 import redis
 import rq
 from celery import Celery
+from celery.exceptions import Ignore
 from flask import Flask
 
-from flask_idem import Idempotency, IdempotencyError
+from flask_idem import Idempotency, IdempotencyError, WorkflowPending, step
 from flask_idem.contrib.celery import OnceTask
 from tests.support.fixtures import running
 from tests.support.gunicorn import ROOT
@@ -25,11 +26,11 @@ CELERY = "worker -c 2 --max-tasks-per-child 1 --without-mingle --without-gossip 
 class OnCelery:
     def __init__(self, url, command=CELERY):
         self.command = ["-c", f"from tests.support.tasks import *; make_celery().worker_main({command.split()})"]
-        self._client = Celery(broker=url, backend=url, set_as_current=False)
+        self.client = Celery(broker=url, backend=url, set_as_current=False)
 
     def send(self, task, *args):
         """Returns a function that waits for the result, or for the reason of the refusal."""
-        result = self._client.send_task(task, args)
+        result = self.client.send_task(task, args)
 
         def outcome():
             try:
@@ -73,6 +74,9 @@ def working(command, **env):
         process.wait()
 
 
+only_on_celery = pytest.mark.parametrize("queue", [OnCelery], indirect=True)
+
+
 @pytest.fixture(scope="module", params=[OnCelery, OnRQ])
 def queue(request):
     with running(RedisServer()) as broker, running(RedisServer()) as store:
@@ -83,7 +87,7 @@ def queue(request):
             with app.app_context():
                 return next(key for key in idem.keys(None) if key.key == order)
 
-        queue.key, queue.idem = key, idem
+        queue.key, queue.idem, queue.redis = key, idem, client
         queue.effects = lambda order: [each.decode() for each in client.lrange(f"effects:{order}", 0, -1)]
         queue.kill = lambda order: os.kill(int(wait_until(lambda: client.get(f"pid:{order}"))), signal.SIGKILL)
         with working(queue.command, STORE=store.url, QUEUE=broker.url):
@@ -124,6 +128,76 @@ def test_a_killed_task_that_is_not_resumable_waits_for_an_operator(queue):
 def test_a_result_that_the_store_was_slow_to_take_is_not_lost(queue):
     assert queue.send("ship_at_most_once", "stalled", 1)() == "x"
     assert queue.key("stalled").state == "done"
+
+
+@only_on_celery
+@pytest.mark.parametrize(("ending", "sent"), [("ignore", []), ("replace", ["follow replacement"] * 2)])
+def test_a_task_that_is_ignored_or_replaced_is_done(queue, ending, sent):
+    chain = queue.client.signature("end_with", (ending, ending)) | queue.client.signature("follow", (ending,))
+    chain.freeze()
+    for deliveries in (1, 2):
+        chain.delay()
+        wait_until(lambda count=deliveries: queue.redis.llen(f"states:{ending}") == count, "the task to end", 60)
+    assert queue.send("follow", "last", ending)() == "last"
+    wait_until(lambda: len(queue.effects(ending)) >= len(sent) + 2)
+    assert sorted(queue.effects(ending)) == sorted([ending, *sent, "follow last"])
+    assert (queue.redis.lrange(f"states:{ending}", 0, -1), queue.key(ending).state) == ([b"IGNORED"] * 2, "done")
+
+
+@only_on_celery
+@pytest.mark.parametrize("ending", ["retry", "reject"])
+def test_a_task_that_asks_for_its_message_again_has_failed(queue, ending):
+    assert queue.send("end_with", ending, ending)() == "outcome_unknown"
+    assert (queue.effects(ending), queue.key(ending).state) == ([ending], "unknown")
+
+
+@only_on_celery
+@pytest.mark.parametrize(("task", "how"), [("poison", "kill"), ("poison", "exit"), ("poison_workflow", "kill")])
+def test_a_task_that_always_kills_its_worker_waits_for_an_operator(queue, task, how):
+    order = f"{task} {how}"
+    assert [queue.send(task, order)() for _ in range(2)] == ["outcome_unknown"] * 2
+    assert (queue.effects(order), queue.key(order).state) == (["pack", *["die"] * 5], "unknown")
+    assert task == "poison" or "killed in each of the last 5" in queue.key(order).stuck_reason
+    queue.redis.set(f"cured:{order}", 1)
+    queue.idem.release(queue.key(order))
+    assert (queue.send(task, order)(), queue.effects(order).count("pack")) == ("cured", 1)
+
+
+def test_ordinary_failures_end_a_row_of_kills():
+    idem = Idempotency(Flask(__name__), store="memory://")
+    errors = [*[SystemExit] * 4, *[ConnectionError] * 8, *[SystemExit] * 4]
+
+    @Celery(broker="memory://", set_as_current=False).task(base=OnceTask, shared=False)
+    @idem.once("unlucky", key=lambda: "one", resumable=True)
+    def task() -> str:
+        if errors:
+            raise errors.pop()
+        return "done"
+
+    while errors:
+        with pytest.raises(errors[-1]):
+            task()
+    assert task() == "done"
+
+
+def test_a_resumer_may_end_a_workflow_with_ignore(caplog):
+    idem = Idempotency(Flask(__name__), store="memory://")
+    errors = [Ignore("Not needed."), ConnectionError()]
+
+    @step(repeatable=True)
+    def ask() -> None:
+        raise errors.pop()
+
+    @idem.workflow("ignored", key=lambda: "one")
+    def workflow() -> None:
+        ask()
+
+    with pytest.raises(WorkflowPending):
+        workflow()
+    assert [key.state for key in idem.resume(now=True)] == ["done"]
+    assert "failed again" not in caplog.text
+    with pytest.raises(Ignore, match="Not needed"):
+        workflow()
 
 
 @pytest.mark.parametrize("waits", [1, 6])
