@@ -19,6 +19,7 @@ TOOLS = {
         "apiflask",
         "asgiref",
         "build",
+        "connexion[flask]>=3",
         "decorator",
         "flask-admin",
         "flask-caching",
@@ -64,7 +65,6 @@ TOOLS = {
     ],
     "js": ["deno"],
     "servers": [
-        "connexion<3",
         "ddtrace",
         "flask-classful",
         "flask-restful",

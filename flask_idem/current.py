@@ -42,7 +42,7 @@ class RequestGate(Protocol):
     def is_before_claim(self) -> bool: ...
 
 
-def attach_gate(request: flask.Request, gate: RequestGate) -> None:
+def attach_gate(request: flask.Request, gate: RequestGate | None) -> None:
     vars(request)[GATE] = gate
 
 

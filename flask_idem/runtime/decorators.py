@@ -21,6 +21,9 @@ from ..core.flows import Flow, around, is_flow
 _MAX_LAYERS = 100
 _EMPTY = CellType()
 _COPYABLE = (FunctionType, MethodType, partial, staticmethod, classmethod)
+_IS_HEAP_TYPE = 1 << 9  # Python's flag for a class that is not built in.
+_HARD_TO_SUBCLASS = {"__slots__", "__new__", "__del__", "__init_subclass__", "__getattribute__"}
+_ORIGINAL = "_idem_original"
 _ANY_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 #: What each of our copies and stand-ins took the place of.
@@ -67,12 +70,23 @@ def _is_wrapt(thing: Any) -> bool:
     return type(thing) is getattr(sys.modules.get("wrapt"), "FunctionWrapper", None)
 
 
+def _is_wrapper_object(thing: Any) -> bool:
+    """Whether it is a class's instance that called ``update_wrapper``, and has all of its state in its ``__dict__``."""
+    is_plain = all(
+        type(cls) is type and cls.__flags__ & _IS_HEAP_TYPE and _HARD_TO_SUBCLASS.isdisjoint(vars(cls))
+        for cls in type(thing).__mro__[:-1]
+    )
+    return is_plain and callable(thing) and "__wrapped__" in vars(thing)
+
+
 def _is_copyable(thing: Any) -> bool:
-    return type(thing) in _COPYABLE or _is_wrapt(thing)
+    return type(thing) in _COPYABLE or _is_wrapt(thing) or _is_wrapper_object(thing)
 
 
 def original_of(thing: Any) -> Any:
     """What this copy took the place of, or ``None`` if it is no copy."""
+    if _ORIGINAL in vars(type(thing)):
+        return vars(type(thing))[_ORIGINAL]
     # A wrapt wrapper equals the function that it wraps, so it can't be a key itself.
     key = thing._self_wrapper if _is_wrapt(thing) else thing
     return originals.get(key) if type(key) in (FunctionType, partial) else None
@@ -139,10 +153,25 @@ def swapped(thing: Any, old: Any, new: Any) -> Any:
             wrapper = partial(copy_of(thing._self_wrapper))
             originals[wrapper] = thing
             return type(thing)(held(thing.__wrapped__), wrapper, thing._self_enabled)
+        if _is_wrapper_object(thing):
+            return copy_object(thing)
         return copy_function(thing) if type(thing) is FunctionType else type(thing)(copy_of(thing.__func__))
 
     def held(thing: Any) -> Any:
         return _Redirect(old, new) if thing is old else copy_of(thing)
+
+    def copy_object(wrapper: Any) -> Any:
+        # The copy shares the wrapper's __dict__, and so its state. Properties hide the attributes that lead to old.
+        members = {_ORIGINAL: wrapper, "__eq__": lambda _, other: other is copy or wrapper == other}
+        members["__hash__"] = lambda _: hash(wrapper)
+        cls = type(type(wrapper).__name__, (type(wrapper),), members)
+        copy: Any = object.__new__(cls)
+        object.__setattr__(copy, "__dict__", vars(wrapper))
+        copies[id(wrapper)] = copy
+        for name, value in vars(wrapper).items():
+            if _leads_to(value, old, set()):
+                setattr(cls, name, _constant(held(value)))
+        return copy
 
     def copy_function(function: Any) -> Any:
         # A cell that leads nowhere new stays shared, so the decorator's own state does too.
@@ -161,6 +190,10 @@ def swapped(thing: Any, old: Any, new: Any) -> Any:
         return copy
 
     return copy_of(thing)
+
+
+def _constant(value: Any) -> property:
+    return property(lambda _: value)
 
 
 def around_innermost(function: Any, plan: Callable[[partial[Any]], Flow]) -> Any:
@@ -190,6 +223,8 @@ def _parts_of(thing: Any) -> list[Any]:
         return [_ends_of(thing)["new"]]
     if _is_wrapt(thing):
         return [thing.__wrapped__, thing._self_wrapper]
+    if _is_wrapper_object(thing):
+        return [getattr(thing, name) for name in vars(thing)]
     return [thing.__func__] if type(thing) in _COPYABLE else []
 
 
@@ -197,10 +232,11 @@ def _contents_of(thing: Any) -> Iterable[Any]:
     """What a copy can't replace: the items of a collection, or the attributes of an object."""
     kind = type(thing)  # Not isinstance(), which would ask a proxy for its object.
     if kind is MethodType:
-        return _contents_of(thing.__self__)
+        owner = thing.__self__
+        return _parts_of(owner) if _is_wrapper_object(owner) else _contents_of(owner)
     if issubclass(kind, (list, tuple, set, dict)):
         return list(thing.values() if issubclass(kind, dict) else thing)
-    if _is_wrapt(thing) or issubclass(kind, (*_COPYABLE, type, ModuleType, LocalProxy, _Redirect)):
+    if _is_copyable(thing) or issubclass(kind, (*_COPYABLE, type, ModuleType, LocalProxy, _Redirect)):
         return ()
     return list(getattr(thing, "__dict__", {}).values())
 

@@ -25,7 +25,7 @@ from .claimant import Claimant
 from .request.reads import Reads, ignore
 from .response.copies import Copy, copy_of
 from .response.cors import READ_BY_CORS
-from .response.handlers import declining_statuses, is_abort
+from .response.handlers import declining_statuses, is_abort, status_outside_flask
 from .response.stored import status_of
 from .response.streams import Recording
 
@@ -116,6 +116,15 @@ class Attempt(NoRepr):
     def fail(self, error: BaseException) -> None:
         self._error = error
         self._declining_statuses = ()
+
+    def note_escaped(self, error: BaseException) -> None:
+        """An error has come out of Flask. If the view aborted, that may only be how its answer travels on."""
+        status = status_outside_flask(error)
+        if status is None or self._copy is not None or status not in self._declining_statuses:
+            return self.fail(error)
+        self._copy = copy_of(Response(status=status), has_cors=False)
+        self._copy.body = None  # It is rendered where we can't see it.
+        self._final_status = status
 
     def note_turned_away(self) -> None:
         self._is_turned_away = True

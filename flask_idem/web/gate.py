@@ -24,6 +24,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from flask import Request, Response, has_request_context
@@ -39,6 +40,7 @@ from ..errors import IdempotencyError, is_browser, refusal_in
 from ..runtime.admission import observe, recovering
 from ..runtime.plans import UNSET_STORE
 from ..runtime.reporter import Reporter
+from ..stores.base import StoreError
 from ..stores.database_writes import DatabaseWrites
 from .attempt import Attempt
 from .claimant import Claimant
@@ -57,6 +59,7 @@ _BEHIND_A_VALIDATOR = (
     "can't be carried on: a decorator refuses its retry before the gate, perhaps for what the first try did."
     " Put @idempotent above that decorator."
 )
+_TOO_LATE = "A decorator called this view after its request. Put @idempotent above it."
 _NOT_REACHED = (
     "succeeded without its key being checked: a decorator answered it, or called the view's function by another way."
     " If that has an effect, put @idempotent above the decorator."
@@ -117,7 +120,7 @@ class Gate(NoRepr):
     # From the first hook to the last
 
     def __enter__(self) -> None:
-        self._route.recogniser.watch(self._incoming)
+        """The app's hooks are about to run."""
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._phase is HOOKS:
@@ -186,10 +189,13 @@ class Gate(NoRepr):
         """Decide, unless that has been done, and say whether the view may run. If not, the answer is ready."""
         if self._phase in _DECIDED:
             return self._phase is RUNNING
-        if self._phase is OVER:
-            raise ConfigurationError("A decorator called this view after its request. Put @idempotent above it.")
-        self._phase = DECIDING
         plan = self._route.plan
+        if self._phase is OVER:
+            if plan.is_enforced:
+                raise ConfigurationError(_TOO_LATE)
+            self._reporter.warn(f"would have failed: {_TOO_LATE}")
+            return True
+        self._phase = DECIDING
         if plan.local_only and not is_local(self._incoming.request):
             raise ConfigurationError(UNSET_STORE)
         try:
@@ -315,11 +321,19 @@ class Gate(NoRepr):
         try:
             if self._attempt is not None:
                 if error is not None:
-                    self._attempt.fail(error)
+                    self._attempt.note_escaped(error)
                 self._attempt.finish()
         finally:
             if self._writes.is_watched:
                 self._writes.close()
+
+    def end_after(self, error: BaseException) -> None:
+        """Flask has raised, so there is no response to wait for."""
+        try:
+            with suppress(StoreError):
+                self.finish(error)
+        finally:
+            self.close(drain=False)
 
     @property
     def needs_closing(self) -> bool:

@@ -4,27 +4,29 @@
 ``full_dispatch_request`` sees the request before the app's hooks do, and makes its gate. ``dispatch_request`` stands
 outside all of the view's decorators, where a response is copied and a replay put in. ``process_response`` has the
 ``after_request`` hooks, and saves the session.
+
+A framework may have kept ``wsgi_app`` from before we wrapped it. ``unwrapped.py`` ends the claims of its requests.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from types import GeneratorType
 from typing import Any
 
 import flask
-from flask import Flask, Response
+from flask import Flask, Request, Response
 
 from ..core.errors import ConfigurationError
-from ..current import HANDLES_HALTS, RUN, attach_gate, get_request, writes_of_request
+from ..core.outages import summarise
+from ..current import GATE, HANDLES_HALTS, RUN, attach_gate, get_request, writes_of_request
 from ..errors import IdempotencyError, refusal_in
 from ..runtime.reporter import Reporter
 from ..stores.base import StoreError
 from ..stores.watching import watch_writes
 from .browser.script import SCRIPT_PATH, script_for
-from .declaring.guards import NOT_THROUGH_WSGI
+from .declaring.guards import NOT_DISPATCHED
 from .declaring.startup import WebRuntime
 from .gate import Gate, gate_of
 from .request.body import Body
@@ -32,11 +34,14 @@ from .request.incoming import Incoming
 from .request.session import SentSession
 from .response import answers, wsgi
 from .response.cors import is_cors
+from .route import GatedRoute
+from .unwrapped import NO_TRANSACTION, dispatch_unwrapped
 
 # A list in the environ, where dispatch leaves the request's gate. Unlike a plain value, it survives a copy of the
 # environ by a middleware inside ours.
 _SLOT = "flask_idem.gate"
 _NOT_COMMITTED = "The request's changes may not have been saved. Retry shortly, with the same key."
+_DISPATCHED_AGAIN = "This view is idempotent, but its request was dispatched twice, or after it had been answered."
 _get_session: Callable[[], Any] = flask.session._get_current_object  # type: ignore[attr-defined]
 
 
@@ -62,7 +67,7 @@ def _serve(runtime: WebRuntime, app: Callable[..., Any], environ: dict[str, Any]
             body = wsgi.started(body)
     except BaseException as error:
         if slot and (gate := slot.pop()):
-            _end_after_error(gate, error)
+            gate.end_after(error)
         raise
     finally:
         slot.append(None)  # Nothing would end the claim of a dispatch after this, so that is refused.
@@ -81,14 +86,6 @@ def _serve(runtime: WebRuntime, app: Callable[..., Any], environ: dict[str, Any]
     if held is not None:
         held.release()
     return body
-
-
-def _end_after_error(gate: Gate, error: BaseException) -> None:
-    try:
-        with suppress(StoreError):
-            gate.finish(error)
-    finally:
-        gate.close(drain=False)
 
 
 def _refusal_of_commit(runtime: WebRuntime, environ: dict[str, Any], held: wsgi.HeldStart | None) -> Any:
@@ -111,17 +108,40 @@ def _full_dispatch(runtime: WebRuntime, with_hooks: Callable[..., Any], *args: A
     place: tuple[Any, str] = request.endpoint, request.method
     if (route := runtime.gated.get(place)) is None:
         return _refusing_halts(app, with_hooks, args)
-    environ = request.environ
-    if (slot := environ.get(_SLOT)) != []:
-        raise ConfigurationError(NOT_THROUGH_WSGI)
-
-    body = Body(request, route.plan.policy.max_request_bytes, app.config["MAX_CONTENT_LENGTH"])
-    incoming = Incoming(request, environ, body, SentSession.of(_get_session()))
-    gate = Gate(route, incoming, watch_writes(writes_of_request), Reporter(app, *place, route.plan.is_enforced))
+    slot = request.environ.get(_SLOT)
+    try:
+        gate = _make_gate(route, request, place, slot)
+    except Exception as error:
+        _fail_unless_observed(route, place, error)
+        return _refusing_halts(app, with_hooks, args)
     attach_gate(request, gate)
+    if slot is None:
+        return dispatch_unwrapped(gate, partial(_refusing_halts, app, with_hooks, args), args)
     slot.append(gate)
     with gate:
         return _refusing_halts(app, with_hooks, args)
+
+
+def _make_gate(route: GatedRoute, request: Request, place: tuple[str, str], slot: list[Gate | None] | None) -> Gate:
+    plan = route.plan
+    if slot or gate_of(request):
+        raise ConfigurationError(_DISPATCHED_AGAIN)
+    if slot is None and plan.policy.transaction:
+        raise ConfigurationError(NO_TRANSACTION)
+    body = Body(request, plan.policy.max_request_bytes, route.app.config["MAX_CONTENT_LENGTH"])
+    incoming = Incoming(request, request.environ, body, SentSession.of(_get_session()))
+    route.recogniser.watch(incoming)
+    return Gate(route, incoming, watch_writes(writes_of_request), Reporter(route.app, *place, plan.is_enforced))
+
+
+def _fail_unless_observed(route: GatedRoute, place: tuple[str, str], error: Exception) -> None:
+    """The request can have no gate. If it is only observed, it runs as it would without us."""
+    if route.plan.is_enforced:
+        raise error
+    attach_gate(get_request(), None)
+    reporter = Reporter(route.app, *place, enforced=False)
+    reporter.unprotected("not_reached")
+    reporter.warn(f"would have failed: {summarise(error)}")
 
 
 def _refusing_halts(app: Flask, with_hooks: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -141,8 +161,9 @@ def _dispatch(runtime: WebRuntime, run_view: Callable[..., Any], is_flasks_own: 
         return gate.dispatch(partial(run_view, *args), is_flasks_own)
     if not runtime.serving:
         runtime.start_serving()
-    if (request.endpoint, request.method) in runtime.gated:
-        raise ConfigurationError(NOT_THROUGH_WSGI)
+    place: tuple[Any, str] = request.endpoint, request.method
+    if (route := runtime.gated.get(place)) and GATE not in vars(request):
+        _fail_unless_observed(route, place, ConfigurationError(NOT_DISPATCHED))
     return run_view(*args)
 
 

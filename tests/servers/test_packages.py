@@ -193,25 +193,7 @@ def classful(app):
     return app
 
 
-def connexion(_):
-    package("connexion")
-    from connexion import FlaskApp
-    from connexion.resolver import Resolver
-
-    def create(body):
-        app.runs.append(body)
-        return {"id": len(app.runs)}, 201
-
-    body = {"content": {"application/json": {"schema": {"type": "object", "required": ["item"]}}}}
-    operation = {"operationId": "create", "requestBody": body, "responses": {"201": {"description": "The order."}}}
-    spec = {"openapi": "3.0.0", "info": {"title": "Shop", "version": "1"}, "paths": {"/orders": {"post": operation}}}
-    server = FlaskApp("shop", options={"swagger_ui": False})
-    app = set_up(server.app)
-    server.add_api(spec, resolver=Resolver(lambda name: guard_of(app)(create)), validate_responses=True)
-    return app
-
-
-@pytest.mark.parametrize("build", [restful, classful, connexion])
+@pytest.mark.parametrize("build", [restful, classful])
 def test_api_frameworks(app, build):
     app = build(app)
     app.idem.cover()
@@ -222,13 +204,6 @@ def test_api_frameworks(app, build):
     assert fate(send(client, "/orders", json={"item": "cocoa"})) == "key_reused"
     app.allowed = False
     assert (send(client, "/orders", **tea).status_code, len(app.runs)) == (403, 1)
-
-
-def test_connexion_validates_before_the_key_is_used(app):
-    app = connexion(app)
-    app.idem.cover("*create")
-    assert send(app.test_client(), "/orders", json={}).status_code == 400
-    assert twice(app.test_client(), "/orders", json={"item": "tea"}) == [201, "replayed"]
 
 
 def test_a_decorator_for_a_whole_api_points_to_cover(app):

@@ -128,6 +128,8 @@ class Coverage:
         for cover in covers:
             self._check_patterns(cover)
         modes = [(mark, route.policy.mode) for route in self.routes.values() if route.policy for mark in route.marks]
+        for mark, mode in modes:
+            mark.modes.add(mode)
         self.unenforced = {mark for mark, _ in modes} - {mark for mark, mode in modes if mode == "enforce"}
 
     def would_enforce(self, mark: Mark) -> bool:

@@ -9,9 +9,9 @@ from flask import Flask, current_app, request, request_started
 from ...errors import ConfigurationError
 from .marks import Mark, inherited_marks, marks_above, note_routed
 
-NOT_THROUGH_WSGI = (
-    "This view is idempotent, but the request did not come through Flask-Idem's WSGI middleware. Send it through the"
-    " app or its test client, and wrap app.wsgi_app rather than replace it."
+NOT_DISPATCHED = (
+    "This view is idempotent, but its request did not come through app.full_dispatch_request(). Send it through the"
+    " app or its test client."
 )
 
 # A declaration above @route runs none of our code, so only a signal can notice that its app lacks the extension.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...runtime.decorators import layers_of
@@ -34,6 +34,8 @@ class Mark:
     holder: Any
     #: Some app has been seen to route the wrapper, so it was not written above ``@route``.
     routed: bool = False
+    #: The modes of its routes in every app, for a call outside a request, where no app can be asked.
+    modes: set[str] = field(default_factory=set)
 
 
 @dataclass(eq=False)

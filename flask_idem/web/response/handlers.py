@@ -15,7 +15,16 @@ _MAX_CAUSES = 20
 
 
 def is_abort(error: BaseException) -> bool:
-    return isinstance(error, HTTPException) or any(c.__module__ == "apiflask.exceptions" for c in type(error).__mro__)
+    return isinstance(error, HTTPException) or _is_from(error, "apiflask.exceptions", "starlette.exceptions")
+
+
+def status_outside_flask(error: BaseException) -> int | None:
+    """The status with which an ASGI app around Flask answers this error. Connexion raises each abort again as one."""
+    return getattr(error, "status_code", None) if _is_from(error, "starlette.exceptions") else None
+
+
+def _is_from(error: BaseException, *modules: str) -> bool:
+    return any(cls.__module__ in modules for cls in type(error).__mro__)
 
 
 def declining_statuses(app: Flask, request: Request, error: BaseException, from_function: bool) -> Container[int]:

@@ -323,11 +323,10 @@ def test_one_view_calls_another(app, client, runs):
     assert twice(client, "/covered") == [201, "replayed"]
 
 
-@pytest.mark.parametrize("entry", ["full_dispatch_request", "dispatch_request"])
-def test_a_dispatch_that_avoids_the_middleware(app, cover, runs, entry):
+def test_a_dispatch_that_avoids_the_hooks(app, cover, runs):
     cover()
-    with app.test_request_context(method="POST"), pytest.raises(ConfigurationError, match="WSGI middleware"):
-        getattr(app, entry)()
+    with app.test_request_context(method="POST"), pytest.raises(ConfigurationError, match="full_dispatch_request"):
+        app.dispatch_request()
     assert runs.count == 0
 
 

@@ -101,8 +101,22 @@ class BareObject:
         return check() or self.view(*args, **kwargs)
 
 
+class SlottedObject(BareObject):
+    __slots__ = ("view",)
+
+
 def an_object(view):
+    return update_wrapper(SlottedObject(view), view)
+
+
+def a_plain_object(view):
     return update_wrapper(BareObject(view), view)
+
+
+def an_object_with_its_own_method(view):
+    wrapper = a_plain_object(view)
+    wrapper.call = wrapper.__call__
+    return wrapper
 
 
 def also_in_an_object(view):
@@ -158,7 +172,7 @@ def assert_checks_each_try(app, runs):
 ENTERED = [plain, through_a_helper, calling_itself, in_a_default, in_a_partial, catching_everything, in_a_thread]
 
 
-@pytest.mark.parametrize("guard", [*ENTERED, by_the_decorator_package, by_wrapt])
+@pytest.mark.parametrize("guard", [*ENTERED, a_plain_object, by_the_decorator_package, by_wrapt])
 def test_a_revoked_role_gets_no_replay(covering, pay, runs, guard):
     assert_checks_each_try(covering(plain(guard(pay))), runs)
 
@@ -252,7 +266,9 @@ def test_a_decorator_keeps_its_own_state(covering, pay):
     assert view.calls == 3
 
 
-@pytest.mark.parametrize("guard", [an_object, also_in_an_object, also_in_a_method, also_in_a_table])
+@pytest.mark.parametrize(
+    "guard", [an_object, an_object_with_its_own_method, also_in_an_object, also_in_a_method, also_in_a_table]
+)
 def test_a_decorator_with_no_way_in_fails_at_start_up_and_the_fix_works(covering, pay, runs, guard):
     app = covering(guard(pay))
     with pytest.raises(ConfigurationError, match=r"^shop\.pay .* @idempotent directly above def pay\("):
@@ -294,6 +310,19 @@ def test_a_way_round_that_start_up_cannot_see_is_reported_and_the_fix_works(cove
     assert fate(send(covering(build(lambda view: view)).test_client())) == 201
     assert [event.reason for event in events] == ["not_reached"] and "put @idempotent above" in caplog.text
     assert twice(covering(build(idempotent)).test_client()) == [201, "replayed"]
+
+
+def test_a_decorator_object_keeps_its_state(covering, pay):
+    class Counting(BareObject):
+        calls = 0
+
+        def __call__(self):
+            self.calls += 1
+            return self.view()
+
+    view = update_wrapper(Counting(pay), pay)
+    assert twice(covering(view).test_client()) == [201, "replayed"]
+    assert (view.calls, view.view) == (2, pay)
 
 
 def test_a_method_that_is_no_function_fails_at_start_up(covering, pay):

@@ -26,7 +26,7 @@ from ...request.session import SentSession, describe, steady_entries, texts_of
 from ...request.vendors import is_changing_cookie
 from ..caller import Caller
 from ..recogniser import Recogniser
-from .logins import TENANT_NAMES, Logins, User
+from .logins import TENANT_NAMES, Logins, User, checked_by_connexion
 from .proof import BROWSER, GuessedCaller
 from .watching import ALL, COOKIE, ENTRY, watch_request
 
@@ -104,6 +104,8 @@ def _guess(
         # The scheme's letter case is only spelling.
         scheme, _, token = authorization.strip().partition(" ")
         shown["HTTP_AUTHORIZATION"] = f"{scheme.lower()} {token.lstrip()}" if token else scheme
+    if (checked := checked_by_connexion(environ)) is not None:
+        shown["connexion"] = describe(checked)
 
     if entries or logins.has_extension or "REMOTE_USER" in environ:
         user = logins.find_user(get_request(), entries, session.live, new_cookies or {})

@@ -145,3 +145,11 @@ def _required_id(user_id: object) -> str:
     if user_id is None or user_id == "":
         raise IdempotencyError("caller_unknown", "The logged-in user has no id. The app needs an @idem.scope function.")
     return str(user_id)
+
+
+def checked_by_connexion(environ: dict[str, Any]) -> object:
+    """Whom Connexion's security handlers found. They run outside Flask, so we never see which headers they read."""
+    if "asgi.scope" not in environ:
+        return None
+    context = (environ["asgi.scope"].get("extensions") or {}).get("connexion_context", {})
+    return context.get("user") or context.get("token_info") or None
