@@ -47,7 +47,7 @@ test: servers
 
 # The last command runs MariaDB's transaction tests on MySQL, less one that needs MD5(), which MySQL 9.6 lacks.
 test-servers: servers $(VENV)/.has-servers
-	$(BIN)/python -m tests.support.servers install pgbouncer valkey mysql
+	$(BIN)/python -m tests.support.servers install pgbouncer valkey mysql mongodb
 	$(PYTEST) -n 4 tests/servers $(ARGS)
 	IDEM_TEST_MYSQL=1 $(PYTEST) -n 2 -o usefixtures=patient_stores \
 	  -k '(mariadb or pymysql or two_phase) and not old_and_new_workers' \
@@ -82,7 +82,7 @@ docs: $(VENV)/.has-docs
 	$(BIN)/sphinx-build -W --keep-going -q docs docs/_build/html
 
 bench: servers $(VENV)/.has-bench
-	$(BIN)/python -m tests.support.servers install wrk
+	$(BIN)/python -m tests.support.servers install wrk mongodb
 	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: servers

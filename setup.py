@@ -6,6 +6,7 @@ README = Path(__file__).with_name("README.md")
 
 FEATURES = {
     "sql": ["sqlalchemy>=2.0.30"],
+    "mongodb": ["pymongo>=4.13"],
     "prometheus": ["prometheus-client>=0.20"],
     "opentelemetry": ["opentelemetry-api>=1.30"],
     "openapi": ["apispec>=6.4"],

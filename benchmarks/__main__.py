@@ -13,6 +13,7 @@ PARTS = {
     "callers": "latency",
     "distant": "latency",
     "databases": "latency",
+    "mongodb": "mongodb",
     "workflows": "steps",
     "steps": "steps",
     "resuming": "resuming",

@@ -23,12 +23,13 @@ def on_redis(url: str, login: Login = TOKEN) -> dict[str, Shop]:
 def idemkit(url: str, login: Login = TOKEN) -> Shop:
     from idemkit import HttpConfig
     from idemkit.adapters.wsgi import WSGIIdempotencyMiddleware
-    from idemkit.backends import postgres, redis
+    from idemkit.backends import mongo, postgres, redis
 
     if url.startswith("postgresql"):
         url = url.replace("+psycopg", "")
         asyncio.run(postgres.init_pg(url))
-    backend = (redis.RedisBackend if url.startswith("redis") else postgres.PostgresBackend).from_url(url)
+    backends = {"redis": redis.RedisBackend, "postgresql": postgres.PostgresBackend, "mongodb": mongo.MongoBackend}
+    backend = backends[url.partition(":")[0]].from_url(url)
     credential = next(iter(login.headers)).lower()
     config = HttpConfig(scope=lambda request: request.headers[credential])
     if login is TOKEN:

@@ -117,8 +117,8 @@ def new_store_url(request, tmp_path, monkeypatch):
 @pytest.fixture
 def patient_stores(monkeypatch):
     """For a test with no silent server in it: a busy machine can outlast the default timeout of a second or two."""
-    for kind in stores.MemcachedStore, stores.RedisStore, stores.SQLAlchemyStore, stores.SQLiteStore:
-        monkeypatch.setitem(kind.__init__.__kwdefaults__, "timeout", 30.0)
+    for kind in "MemcachedStore", "MongoStore", "RedisStore", "SQLAlchemyStore", "SQLiteStore":
+        monkeypatch.setitem(getattr(stores, kind).__init__.__kwdefaults__, "timeout", 30.0)
 
 
 @pytest.fixture(params=["memory", *SHARED_STORES])

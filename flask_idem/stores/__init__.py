@@ -10,6 +10,7 @@ from .base import Appointment, Entry, Finding, Store, StoreError, StoreFullError
 if TYPE_CHECKING:
     from .memcached import MemcachedStore
     from .memory import MemoryStore
+    from .mongodb import MongoStore
     from .redis import RedisStore
     from .sql.store import SQLAlchemyStore
     from .sqlite import SQLiteStore
@@ -20,6 +21,7 @@ __all__ = [
     "Finding",
     "MemcachedStore",
     "MemoryStore",
+    "MongoStore",
     "RedisStore",
     "SQLAlchemyStore",
     "SQLiteStore",
@@ -33,6 +35,7 @@ __all__ = [
 _MODULES = {
     "MemcachedStore": ".memcached",
     "MemoryStore": ".memory",
+    "MongoStore": ".mongodb",
     "RedisStore": ".redis",
     "SQLAlchemyStore": ".sql.store",
     "SQLiteStore": ".sqlite",

@@ -8,10 +8,12 @@ from pathlib import Path
 from .. import stores
 from .base import Store
 
-_EXAMPLES = "memory://, sqlite:///path, memcached://host:port, redis://host:port/0 or an SQLAlchemy URL"
+_EXAMPLES = (
+    "memory://, sqlite:///path, memcached://host:port, redis://host:port/0, mongodb://host/db or an SQLAlchemy URL"
+)
 _REDIS = ("redis", "rediss", "valkey", "valkeys", "unix")
 #: By the part of the scheme before any "+".
-_FAMILIES = ("memory", "sqlite", "memcached", *_REDIS, "postgresql", "postgres", "mysql", "mariadb", "mssql")
+_FAMILIES = ("memory", "sqlite", "memcached", "mongodb", *_REDIS, "postgresql", "postgres", "mysql", "mariadb", "mssql")
 _TLS_OPTIONS = {"": False, "tls=false": False, "tls=0": False, "tls=true": True, "tls=1": True}
 
 
@@ -21,6 +23,8 @@ def _build(scheme: str, rest: str, instance_path: str) -> Store:
         return stores.MemoryStore()
     if family in _REDIS:
         return stores.RedisStore(f"{scheme}://{rest}")
+    if family == "mongodb":
+        return stores.MongoStore(f"{scheme}://{rest}")
     if family == "memcached":
         servers, _, query = rest.partition("?")
         if scheme != family or query.lower() not in _TLS_OPTIONS:

@@ -28,18 +28,24 @@ RUNS = {
     },
     "off": Plan("off", "redis", 3000, kills=40, outages=12),
 }
+#: Only when they are named, after `make test-servers` has installed their server.
+OTHER_RUNS = {
+    "mongodb": Plan("claim", "mongodb", 3000, kills=40, outages=12),
+    "mongodb-workflows": Plan("workflows", "mongodb", 1000, kills=20, outages=6),
+}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
-    parser.add_argument("runs", nargs="*", help=f"any of {', '.join(RUNS)}; by default all")
+    known = RUNS | OTHER_RUNS
+    parser.add_argument("runs", nargs="*", help=f"any of {', '.join(known)}; by default all but MongoDB's")
     parser.add_argument("--requests", type=int, help="at least so many in each run")
     parser.add_argument("--kills", type=int, help="in each run")
     parser.add_argument("--outages", type=int, help="in each run")
     parser.add_argument("--seed", type=int, default=1, help="fixes the faults and the orders, but not their timing")
     options = parser.parse_args()
-    if unknown := set(options.runs) - set(RUNS):
-        parser.error(f"unknown: {', '.join(sorted(unknown))}. Choose from {', '.join(RUNS)}.")
+    if unknown := set(options.runs) - set(known):
+        parser.error(f"unknown: {', '.join(sorted(unknown))}. Choose from {', '.join(known)}.")
     if options.requests is not None and options.requests < 1:
         parser.error("--requests must be 1 or more.")
 
@@ -47,7 +53,7 @@ def main() -> int:
     chosen = {name: value for name, value in vars(options).items() if name != "runs" and value is not None}
     results = {}
     for name in options.runs or RUNS:
-        plan = replace(RUNS[name], **chosen)
+        plan = replace(known[name], **chosen)
         folder = Path(tempfile.mkdtemp(prefix="idem-chaos-"))
         print(f"{name}, seed {options.seed}", flush=True)
         result = results[name] = run(plan, folder)

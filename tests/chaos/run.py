@@ -18,7 +18,7 @@ import sqlalchemy as sa
 
 from tests.support.gunicorn import Gunicorn
 from tests.support.proxy import Proxy
-from tests.support.servers import MariaDBServer, MemcachedServer, PostgresServer, RedisServer
+from tests.support.servers import MariaDBServer, MemcachedServer, MongoServer, PostgresServer, RedisServer
 
 from . import sales
 from .app import has_database
@@ -36,6 +36,8 @@ SERVERS = {
     "postgresql": PostgresServer,
     "mariadb": MariaDBServer,
 }
+#: Only `make test-servers` installs these, so they are in no run by default.
+OTHER_SERVERS = {"mongodb": MongoServer}
 WORKERS = {
     "sync": (),
     "gthread": ("--threads", "4"),
@@ -120,7 +122,7 @@ def run(plan: Plan, folder: Path) -> Result:
         if plan.store == "sqlite":
             url, outages = f"sqlite:///{folder / 'keys.sqlite3'}", file_outages(folder / "keys.sqlite3")
         else:
-            server = stack.enter_context(SERVERS[plan.store]())
+            server = stack.enter_context((SERVERS | OTHER_SERVERS)[plan.store]())
             proxy = stack.enter_context(Proxy(server.port))
             url = proxy.reroute(server.url) if plan.outages else server.url
             outages = server_outages(server, proxy, has_timeouts=not in_database)

@@ -62,7 +62,7 @@ def test_a_bad_option_is_named_where_it_is_given(new_app, name, value):
     ("config", "message"),
     [
         ({"IDEM_TLL": 5}, "Did you mean IDEM_TTL?"),
-        ({"IDEM_STORE": "mongodb://user:hunter2@host"}, "IDEM_STORE has the unknown scheme"),
+        ({"IDEM_STORE": "couchdb://user:hunter2@host"}, "IDEM_STORE has the unknown scheme"),
         ({"IDEM_STORE": ""}, "IDEM_STORE must be a Store or a URL"),
         ({"IDEM_STORE": object()}, "Wrap a client in its store"),
         ({"IDEM_PREFIX": "a b"}, "IDEM_PREFIX must be"),

@@ -34,6 +34,8 @@ def printed(error):
         ("rediss://:p%40ss@127.0.0.1:1?ssl_cert_reqs=none", "RedisStore"),
         ("unix:///nowhere/redis@main.sock?db=1", "RedisStore"),
         ("postgresql+psycopg://user@server:p%40ss@127.0.0.1:1/shop", "SQLAlchemyStore"),
+        ("mongodb://user:p%40ss@127.0.0.1:1,127.0.0.1:2/shop?replicaSet=main", "MongoStore"),
+        ("mongodb+srv://user:p%40ss@cluster.shop.invalid", "MongoStore"),
         ("mariadb+pymysql://127.0.0.1:1/shop", "SQLAlchemyStore"),
     ],
 )
@@ -50,7 +52,12 @@ def test_a_relative_sqlite_path_is_in_the_instance_folder(open_store, tmp_path):
     "url",
     [
         "{}",
-        "mongodb://user:{}@127.0.0.1",
+        "couchdb://user:{}@127.0.0.1",
+        "mongodb://",
+        "mongodb://user:{}@127.0.0.1:port",
+        "mongodb://127.0.0.1/?password={}",
+        "mongodb://127.0.0.1/?w=1&tls={}",
+        "mongodb+other://user:{}@127.0.0.1",
         "sqlite://",
         "sqlite:///:memory:",
         "sqlite+pysqlite://",
@@ -91,6 +98,10 @@ def test_a_bad_url_is_refused_without_its_password(open_store, url):
         ("SQLAlchemyStore", "postgresql+psycopg://user:x@{}/x@127.0.0.1/shop"),
         ("SQLAlchemyStore", "postgresql+psycopg://user:x@{}?x@127.0.0.1/shop"),
         ("SQLAlchemyStore", "postgresql+psycopg://user:x@x:{}@127.0.0.1/shop"),
+        ("MongoStore", "mongodb://user:1/{}@127.0.0.1"),
+        ("MongoStore", "mongodb://user:1?appName={}@127.0.0.1"),
+        ("MongoStore", "mongodb://user:x@{}@127.0.0.1"),
+        ("MongoStore", "user:{}@127.0.0.1"),
         ("SQLAlchemyStore", "user:{}@127.0.0.1"),
     ],
 )

@@ -40,7 +40,11 @@ PACKAGES = {
 SERVERS = ("redis", "memcached", "postgresql", "mariadb", "nginx")
 
 #: Debian lacks these, so they come from conda-forge. Each is a program and its package.
-CONDA_PACKAGES = {"valkey": ("valkey-server", "valkey-server"), "mysql": ("mysqld", "mysql-server")}
+CONDA_PACKAGES = {
+    "valkey": ("valkey-server", "valkey-server"),
+    "mysql": ("mysqld", "mysql-server"),
+    "mongodb": ("mongod", "mongodb"),
+}
 CONDA_FOLDER = Path(__file__).parents[2] / ".tools"
 
 _ALIASES = {"chromium": ("chromium-browser",), "redis-server": ("valkey-server",)}

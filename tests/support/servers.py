@@ -190,6 +190,29 @@ class MemcachedServer(Server):
         return self._ask(b"version").startswith(b"VERSION")
 
 
+class MongoServer(Server):
+    """A replica set of one. The URL does not look for other members, so a proxy can stand before it."""
+
+    url_template = "mongodb://127.0.0.1:{port}/test?directConnection=true"
+
+    def client(self, **options: Any) -> Any:
+        import pymongo
+
+        return pymongo.MongoClient(self.url, **options)
+
+    def _command(self) -> list[str]:
+        address = ["--bind_ip", "127.0.0.1", "--port", str(self.port), "--nounixsocket"]
+        storage = ["--dbpath", ".", "--wiredTigerCacheSizeGB", "0.25", "--oplogSize", "200"]
+        return [find("mongod"), *address, *storage, "--replSet", "idem", "--setParameter", "enableTestCommands=1"]
+
+    def _answers(self) -> bool:
+        with self.client(serverSelectionTimeoutMS=1000) as client:
+            hello = client.admin.command("hello")
+            if "setName" not in hello:
+                client.admin.command("replSetInitiate")
+            return hello["isWritablePrimary"]
+
+
 class SQLServer(Server):
     """``url`` is an SQLAlchemy URL of a database that is always there."""
 

@@ -321,7 +321,7 @@ def test_a_setting_that_a_view_makes_for_itself_has_not_changed_with_the_apps(ru
         ({"previous": {"ttl": 5}}, {}, "previous must be a dict with the old values of some of store, prefix"),
         ({"previous": {}}, {}, "previous must be a dict"),
         ({"previous": "redis://:hunter2@host"}, {}, "previous must be a dict"),
-        ({"previous": {"store": "mongodb://:hunter2@host"}}, {}, "The store in previous has the unknown scheme"),
+        ({"previous": {"store": "couchdb://:hunter2@host"}}, {}, "The store in previous has the unknown scheme"),
         ({"previous": {"prefix": "a b"}}, {}, "The prefix in previous must be"),
         ({"previous": {"scope_by": ["user"]}}, {}, "previous must be a dict"),
     ],
