@@ -157,6 +157,12 @@ class Claim(NoRepr):
             self.keyspace.sweeper.nudge()
         return verdict
 
+    def look_elsewhere(self) -> None:
+        """After a look-up that found nothing: set ``found`` to the same request's record under another caller."""
+        for pointer in self.pointers:
+            if (entry := self.calls.read(pointer.name, pointer.store)) and (target := unpack_pointer(entry.value)):
+                self._follow(target, pointer)
+
     def _try_to_acquire(self) -> Verdict | None:
         """``None`` means that the record changed under us."""
         value = self._fence.stamp(self.record)

@@ -63,7 +63,9 @@ class Claimant(NoRepr):
             if isinstance(outcome, NoVerdict):
                 return None
             verdict, claim = outcome
-            if verdict == "elsewhere" and self._was_logged_in_by(claim):
+            if verdict == "absent" and plan.naming.scope is not None:
+                claim.look_elsewhere()
+            if verdict in ("elsewhere", "absent") and self._was_logged_in_by(claim):
                 return "done", claim
             if verdict != "reused" or not self._prepare_another_try(claim.found):
                 return outcome
@@ -120,10 +122,10 @@ class Claimant(NoRepr):
         return mac(self.incoming.fingerprint, self.incoming.key, read(self.incoming.environ))
 
     def has_credentials_of(self, claim: Claim) -> bool:
-        """Whether the record that the claim has found was sent with this request's credentials, where those count."""
+        """Whether the record that the claim has found was sent with this request's credentials, or earned them."""
         sender = claim.found.sender if claim.found else None
-        in_format_3 = (self._sender(mac, credentials_in) for mac in claim.keyspace.secrets.macs)
-        return sender == claim.record.sender or any(sender == older for older in in_format_3)
+        in_format_3 = [self._sender(mac, credentials_in) for mac in claim.keyspace.secrets.macs]
+        return sender == claim.record.sender or sender in in_format_3 or self._was_logged_in_by(claim)
 
     def _prepare_another_try(self, found: Record | None) -> bool:
         """The key has another request's record. Returns whether this request may still be a rightful one."""

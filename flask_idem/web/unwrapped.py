@@ -45,13 +45,14 @@ def dispatch_unwrapped(gate: Gate, dispatch: Callable[[], Response], args: tuple
             # The failure's traceback holds the request. Dropping `closing` any earlier would abandon the claim.
             failure = closing = None
 
-    context.pop = pop_and_finish
     try:
         with gate:
             response = dispatch()
     except BaseException as error:
         failure = error
         raise
+    finally:
+        context.pop = pop_and_finish  # Only now, since a stream that the view or a hook reads pops the context too.
     if gate.needs_closing:
         response.direct_passthrough = False  # Otherwise Werkzeug skips the functions of call_on_close.
         closing = Closing((), partial(gate.close, drain=True), gate.abandon)

@@ -147,3 +147,18 @@ def test_steps_and_workflows_carry_on(shop):
 
     shop.open(create, resumable=True)
     assert [shop.fate(), shop.fate(), shop.fate(), charges] == [500, 201, "replayed", ["tea"]]
+
+
+def test_a_guessed_user_never_gets_the_response_of_another_tenants_user_with_the_same_id(shop):
+    BADGES.update(a={"sub": "1", "tenant_id": "north"}, b={"sub": "1", "tenant_id": "south"})
+    shop.open()
+    assert [shop.fate(), shop.fate("b"), shop.fate()] == [201, "response_unavailable", "replayed"]
+
+
+def test_a_stream_that_the_view_reads_does_not_end_the_claim(shop):
+    def create(body):
+        text = "".join(flask.stream_with_context(iter(["tea"])))
+        return shop.create(body, text)
+
+    shop.open(create)
+    assert [shop.fate(), shop.fate(), shop.runs] == [201, "replayed", ["tea"]]

@@ -110,3 +110,23 @@ def test_a_sign_up_behind_a_validator_replays_though_a_vendors_cookie_has_change
         client.set_cookie(cookie, value)
         fates.append(post(client))
     assert fates == [200, expected]
+
+
+@pytest.mark.parametrize("scope", [None, lambda: session.get("user_id", GUEST), lambda: g.uid or GUEST])
+def test_a_sign_up_behind_a_validator_replays_to_the_session_that_it_earned(scope):
+    app, names = make_app(scope=scope), []
+    app.before_request(lambda: setattr(g, "uid", session.get("user_id")))
+    sign_up = idempotent(lambda: names.append("ann") or session.update(user_id="ann") or "welcome")
+    app.post("/")(wraps(sign_up)(lambda: ("taken", 400) if names else sign_up()))
+    ann, bob = app.test_client(), app.test_client()
+    with bob.session_transaction() as kept:
+        kept["user_id"] = "bob"
+    assert [post(ann), post(ann)] == [200, "replayed"]
+    assert post(bob) in (400, "response_unavailable")
+
+
+@pytest.mark.parametrize("entry", ["uid", "user_id"])
+def test_a_login_is_not_replayed_to_another_tenants_user_with_the_same_id(entry):
+    site = Site(lambda: session.update({entry: 1}), lambda: (g.tenant, session.get(entry, GUEST)))
+    client = site.client()
+    assert [post(client, headers={"X-Shop": shop}) for shop in "aba"] == [200, "response_unavailable", "replayed"]

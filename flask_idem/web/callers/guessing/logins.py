@@ -152,4 +152,7 @@ def checked_by_connexion(environ: dict[str, Any]) -> object:
     if "asgi.scope" not in environ:
         return None
     context = (environ["asgi.scope"].get("extensions") or {}).get("connexion_context", {})
-    return context.get("user") or context.get("token_info") or None
+    info = context.get("token_info")
+    if not (user := context.get("user")):
+        return info or None
+    return [user, *(info.get(name) for name in ("iss", *TENANT_NAMES))] if isinstance(info, Mapping) else user
