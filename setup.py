@@ -83,7 +83,9 @@ TOOLS = {
         "dbos",
         "exactly-once",
         "idemkit",
+        "kasper-idempotent",
         "matplotlib",
+        "once-kernel",
         "pyidempotent",
     ],
 }

@@ -16,6 +16,7 @@ PARTS = {
     "mongodb": "mongodb",
     "workflows": "steps",
     "steps": "steps",
+    "workflow_costs": "workflow_costs",
     "resuming": "resuming",
     "watching": "looking",
     "functions": "functions",

@@ -25,6 +25,13 @@ class Shop(Flask):
     protected = False
 
 
+def worker_app() -> Flask:
+    """An app with no views. It has a secret, so that its records are sealed."""
+    app = Flask("worker")
+    app.secret_key = SECRET_KEY
+    return app
+
+
 def bare(view: View | None = None, *, protect: Callable[[View], View] | None = None, login: Login = TOKEN) -> Shop:
     app = Shop("shop")
     app.secret_key, app.protected = SECRET_KEY, protect is not None

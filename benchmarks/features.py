@@ -15,7 +15,6 @@ from typing import Any
 from urllib.parse import urlencode
 from uuid import uuid4
 
-from cryptography.fernet import Fernet
 from flask import flash, request
 from werkzeug.datastructures import FileStorage
 from werkzeug.test import encode_multipart
@@ -25,9 +24,10 @@ from flask_idem.contrib import prometheus
 from tests.support.servers import RedisServer
 
 from . import apps
+from .bodies import order_json
 from .scale import sample_record
 from .tables import Table
-from .timing import BEARER, Call, added, order_json, seconds_of
+from .timing import BEARER, Call, added, seconds_of
 
 ORDER = order_json(300)
 FORM = "application/x-www-form-urlencoded"
@@ -73,8 +73,6 @@ def _cases(row: Callable[..., list[object]]) -> Iterator[list[object]]:
     yield row("`previous=`", Call(ORDER), previous={"prefix": "old"})
     yield row('`mode="observe"`', Call(ORDER), mode="observe")
     yield row("Prometheus on", Call(ORDER), None, prometheus.instrument)
-    for size, path in ("small", "/orders"), ("500 KiB", "/receipts"):
-        yield row(f"encryption, {size} response", Call(ORDER, path), encryption_keys=[Fernet.generate_key()])
 
 
 def _read_form() -> Any:

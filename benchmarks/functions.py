@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import json
+import tempfile
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
 import redis.asyncio
-from flask import Flask
 
 from flask_idem import Idempotency
 from tests.support.servers import RedisServer
 
 from . import peers
+from .apps import worker_app
+from .bodies import order_json
 from .tables import Table, beside
-from .timing import added, order_json, seconds_of
+from .timing import added, seconds_of
 
 ORDER = json.loads(order_json(300))
 LARGE_ORDER = json.loads(order_json(10**5))
@@ -60,7 +62,7 @@ class BlockingClient:
 
 def functions(seconds: float) -> Iterator[Table]:
     with RedisServer() as server:
-        app = Flask("worker")
+        app = worker_app()
         idem = Idempotency(app, store=server.url)
         rows = []
         for case in CASES:
@@ -72,6 +74,32 @@ def functions(seconds: float) -> Iterator[Table]:
         loop = asyncio.new_event_loop()  # It stays open, since the peers' connections belong to it.
         rows = _compare(tasks, lambda *call: loop.run_until_complete(_time_async(*call)), seconds)
         yield Table("async-functions", ["", *tasks], rows)
+        yield _beside_smaller_peers(server.url, seconds)
+
+
+def _beside_smaller_peers(redis_url: str, seconds: float) -> Table:
+    """These two promise less than the others, so they have a table of their own."""
+    import kasper_idempotent
+    from once import Once
+    from once.sqlite import SqliteStore
+
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        kernel = Once(SqliteStore(f"{folder}/once"))
+
+        def once_kernel(ship: Ship) -> Ship:
+            return lambda order_id, order: kernel.run(order_id, order, lambda: ship(order_id, order))
+
+        kasper = kasper_idempotent.idempotent(kasper_idempotent.RedisStore(redis_url), _key, ttl=3600)
+        cases = {
+            "once-kernel on SQLite": (once_kernel, f"sqlite:///{folder}/keys"),
+            "kasper-idempotent on Redis": (kasper, redis_url),
+        }
+        for name, (theirs, url) in cases.items():
+            app = worker_app()
+            ours = Idempotency(app, store=url).once("ship", key=_key)
+            rows += _compare({"bare": Task(None), "peer": Task(theirs), "Flask-Idem": Task(ours)}, _time, seconds, name)
+    return Table("smaller-peers", ["peer", "", "bare", "peer", "Flask-Idem"], rows)
 
 
 def _compare(tasks: dict[str, Task], time: Callable[[Task, str], float], seconds: float, *labels: str) -> list[Any]:

@@ -9,14 +9,18 @@ from contextlib import ExitStack
 from tests.support.servers import MariaDBServer, MemcachedServer, PostgresServer, RedisServer
 
 from . import apps, floors, logins, peers
+from .bodies import escaped_json, exponents_json, order_json, string_json
 from .delay import delayed
 from .tables import Table, beside
-from .timing import Call, added, medians, order_json
+from .timing import Call, added, medians
 
 SMALL = Call(order_json(300))
 LARGER = {
     ("100 KB", "small"): Call(order_json(10**5)),
     ("1 MB", "small"): Call(order_json(10**6)),
+    ("100 KB of exponents", "small"): Call(exponents_json(10**5)),
+    ("1 MB in one string", "small"): Call(string_json(10**6)),
+    ("1 MB of escaped text", "small"): Call(escaped_json(10**6)),
     ("300 B", "500 KiB"): Call(order_json(300), "/receipts"),
 }
 LOGINS = {"API key": logins.api_key, "Flask-Login": logins.session, "JWT": logins.jwt}

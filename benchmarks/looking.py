@@ -13,8 +13,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from unittest import mock
 
-from flask import Flask
-
 from flask_idem import Idempotency, WorkflowPending, step
 from flask_idem.core.workflows import FIRST_PAUSE, LONGEST_PAUSE
 from flask_idem.stores.summary import TOKEN_BYTES
@@ -22,6 +20,7 @@ from flask_idem.testing import crash
 from flask_idem.web.declaring.startup import runtime_of
 from tests.support.processes import wait_until
 
+from .apps import worker_app
 from .scale import LISTING_STORES, SIZES, fill, sample_record, start
 from .tables import Table
 from .timing import seconds_of
@@ -38,7 +37,7 @@ class Shop:
     """Its deliveries fail unless it has a log, where it then notes when each began."""
 
     def __init__(self, url: str, log: Path | None = None) -> None:
-        self.app = Flask("worker")
+        self.app = worker_app()
         self.idem = Idempotency(self.app, store=url)
 
         @step

@@ -10,14 +10,13 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from uuid import uuid4
 
-from flask import Flask
-
 from flask_idem import Idempotency, step
 from flask_idem.stores import SQLiteStore
 from flask_idem.testing import crash
 from tests.support.processes import wait_until
 from tests.support.servers import PostgresServer
 
+from .apps import worker_app
 from .steps import launched_dbos, sqlite_like_ours
 from .tables import Table, beside
 from .timing import added, seconds_of
@@ -77,7 +76,7 @@ class Ours(Checkout):
 
     def __init__(self, store: Any, concurrency: int = 1) -> None:
         self.concurrency = concurrency
-        self.app = Flask("worker")
+        self.app = worker_app()
         self.idem = Idempotency(self.app, store=store)
         super().__init__(self.idem.workflow("checkout", key=lambda order_id: order_id), step(repeatable=True))
 

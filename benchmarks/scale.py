@@ -20,8 +20,9 @@ from flask_idem.stores import MemcachedStore, MemoryStore, RedisStore, SQLAlchem
 from tests.support.servers import MariaDBServer, MemcachedServer, PostgresServer, RedisServer
 
 from . import apps
+from .bodies import order_json
 from .tables import Table
-from .timing import Call, medians, order_json, seconds_of
+from .timing import Call, medians, seconds_of
 
 SIZES = (1000, 1_000_000)
 DAY = 86_400

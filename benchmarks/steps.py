@@ -16,10 +16,11 @@ from flask_idem.stores import SQLiteStore
 from tests.support.servers import PostgresServer, RedisServer
 
 from . import apps
+from .bodies import order_json
 from .logins import TOKEN
 from .peers import scoped_key
 from .tables import Table, beside
-from .timing import Call, added, order_json
+from .timing import Call, added
 
 T = TypeVar("T")
 

@@ -15,8 +15,9 @@ from tests.support.gunicorn import Gunicorn
 from tests.support.programs import find
 from tests.support.servers import RedisServer
 
+from .bodies import order_json
 from .tables import Table
-from .timing import BEARER, order_json
+from .timing import BEARER
 
 SCRIPT = """
 local count, run = 0

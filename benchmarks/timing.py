@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import random
 import statistics
 import time
@@ -101,21 +100,3 @@ def seconds_of(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
-
-
-def order_json(size: int) -> bytes:
-    """An order of about this many bytes."""
-    generator = random.Random(size)
-    order: dict[str, Any] = {"customer": "cus_9f83jd72hs", "currency": "eur", "note": "Leave at the door", "lines": []}
-    length = len(json.dumps(order))
-    while length < size - 60:
-        line = {
-            "sku": f"SKU-{generator.randrange(10**6):06}",
-            "name": generator.choice(["Green tea", "Café crème", "Cocoa beans"]),
-            "quantity": generator.randrange(1, 20),
-            "price": generator.randrange(100, 9999) / 100,
-            "gift": generator.random() < 0.1,
-        }
-        order["lines"].append(line)
-        length += len(json.dumps(line)) + 2
-    return json.dumps(order).encode()

@@ -14,7 +14,7 @@ from tests.support.programs import find
 from .tables import Table
 
 LIBRARIES = ("Flask", "redis", "pymemcache", "SQLAlchemy", "psycopg", "PyMySQL", "gunicorn")
-PEERS = ("idemkit", "aws-lambda-powertools", "exactly-once", "pyidempotent", "dbos")
+PEERS = ("idemkit", "aws-lambda-powertools", "exactly-once", "pyidempotent", "once-kernel", "kasper-idempotent", "dbos")
 SERVERS = {"Redis": "redis-server", "memcached": "memcached", "PostgreSQL": "postgres", "MariaDB": "mariadbd"}
 
 

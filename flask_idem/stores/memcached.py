@@ -112,11 +112,31 @@ class MemcachedStore(Store):
             raise
 
 
+class _GatheringSocket:
+    """Holds commands back until a reply is wanted. pymemcache sends each by itself, and each send wakes the server."""
+
+    def __init__(self, raw: socket.socket) -> None:
+        self._raw = raw
+        self._unsent: list[bytes] = []
+        self.sendall = self._unsent.append
+        self.close = raw.close
+
+    def flush(self) -> None:
+        if self._unsent:
+            self._raw.sendall(b"".join(self._unsent))
+            self._unsent.clear()
+
+    def recv(self, size: int) -> bytes:
+        self.flush()
+        return self._raw.recv(size)
+
+
 class _Connection(Connection):
     def __init__(self, address: Address, timeout: float, tls: ssl.SSLContext | None, claims: Claims) -> None:
         super().__init__()
         self.client = _connect(address, timeout, tls)
         self.client.version()  # The client connects only now, and CAS ids are judged by the moment at which it did.
+        self._socket = self.client.sock = _GatheringSocket(self.client.sock)
         self._opened = next(_moments)
         self._claims = claims
 
@@ -130,7 +150,7 @@ class _Connection(Connection):
             for name, value, ttl in writes:
                 self.client.add(name, value, self._expiry(ttl), noreply=attempt == 0)
             found = self._fetch(names)
-            if len(found) == len(names):
+            if all(name in found for name in names):
                 break
         else:
             raise StoreError("memcached neither takes the key nor has it.")
@@ -173,6 +193,7 @@ class _Connection(Connection):
         if (cas_id := self._cas_id(name, token)) is None:
             return False
         self.client.cas(name, value, cas_id, self._expiry(ttl), noreply=True)
+        self._socket.flush()
         self.owed.append((then, (name, value)))
         return True
 

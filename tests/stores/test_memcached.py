@@ -130,7 +130,16 @@ def test_an_error_about_an_owed_write_is_not_taken_for_the_next_calls(store, mon
 
 
 def test_small_writes_are_not_delayed(store):
-    assert store._pools[0].run(lambda line: line.client.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
+    assert store._pools[0].run(lambda line: line._socket._raw.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
+
+
+def test_a_claim_after_a_deferred_write_is_added_once(start_server, open_store):
+    server = start_server(MemcachedServer())
+    store = open_store(server.url)
+    store.insert("first", CLAIM, 60)
+    finish_soon(store, "first")
+    store.insert("second", CLAIM, 60)
+    assert base.Client(("127.0.0.1", server.port)).stats()[b"cmd_set"] == 3
 
 
 def test_each_address_of_a_name_is_tried(memcached_server, monkeypatch):

@@ -47,10 +47,8 @@ class Canonicaliser:
         """
         if type(value) in _ALREADY_PLAIN:
             return value
-        if (
-            type(value) is float and 1e-4 < abs(value) < 1e15
-        ):  # Here repr() has no exponent, and is quicker than Decimal.
-            return Raw(repr(value).removesuffix(".0"))
+        if type(value) is float and 1e-4 < abs(value) < 1e15:  # In this range a float is written with no exponent.
+            return int(value) if value.is_integer() else value
         if isinstance(value, dict):
             members = {}
             for name, each in dict.items(value):

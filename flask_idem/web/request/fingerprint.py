@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import re
-from codecs import BOM_UTF8
 from collections.abc import Callable
-from decimal import Decimal
 from functools import lru_cache
 from hashlib import sha256
 from operator import itemgetter
@@ -20,11 +18,10 @@ from ...errors import ConfigurationError
 from .body import Body
 from .formdata import parse_media, sorted_fields
 from .jsondata import NEVER_DENSE_BYTES, is_dense
+from .parsed_json import ParsedJSON
 
 MAX_PARSED_BYTES = 8 * 2**20
 
-# Past this, writing an exponent out would let a small body take a lot of memory.
-_MAX_EXPONENT = 30
 _CSRF_FIELD = re.compile(r"(?:^|[-_])[cx]srf(?:[-_]?token)?$|^csrfmiddlewaretoken$", re.IGNORECASE)
 _parse_media = lru_cache(64)(parse_media)
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
@@ -43,7 +40,7 @@ def take_fingerprint(
     if how == "bytes":
         return digest(request.method, host, path, request.query_string, media, _as_bytes(body))
     query = query_of(request) if request.query_string else []
-    content = _content(media[0], boundary, body, size, format_1) or _as_bytes(body)
+    content = _content(request, media[0], boundary, body, size, format_1) or _as_bytes(body)
     return digest(request.method, host, path, query, media, content)
 
 
@@ -75,7 +72,7 @@ def _chosen(function: Callable[[], object]) -> bytes:
         raise ConfigurationError(message) from error
 
 
-def _content(media_type: str, boundary: str, body: Body, size: int, format_1: bool) -> object:
+def _content(request: Request, media_type: str, boundary: str, body: Body, size: int, format_1: bool) -> object:
     """``None`` where the body has to be compared as bytes: it has another type, is malformed, or is past a limit."""
     try:
         if media_type == "multipart/form-data":
@@ -88,24 +85,10 @@ def _content(media_type: str, boundary: str, body: Body, size: int, format_1: bo
         if media_type == "application/json" or media_type.endswith("+json"):
             data = body.read()
             if size <= NEVER_DENSE_BYTES or format_1 or not is_dense(data):
-                return "json", sha256(_sorted_json(_parse_json(data.removeprefix(BOM_UTF8)))).digest()
+                return "json", sha256(_sorted_json(ParsedJSON().parse_for(request, data))).digest()
     except (ValueError, ArithmeticError, RecursionError, msgspec.MsgspecError, HTTPException):
         pass
     return None
-
-
-def _fraction(text: str) -> msgspec.Raw:
-    """One spelling for each value, and no digit rounded away. The point stays, since 1.0 is not 1 to every app."""
-    if "e" in text or "E" in text:
-        number = Decimal(text)
-        if abs(number.adjusted()) > _MAX_EXPONENT:
-            return msgspec.Raw(text)
-        whole, _, fraction = f"{number:f}".partition(".")
-        text = f"{whole}.{fraction}"
-    return msgspec.Raw(text.rstrip("0"))
-
-
-_parse_json = msgspec.json.Decoder(float_hook=_fraction).decode
 
 
 def _without_csrf(fields: list[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ NEVER_DENSE_BYTES = 2**18
 # About how many bytes of memory a parser needs for each of these. They are part of the stored format.
 _WEIGHTS = {b",": 28, b'"': 24, b".": 84, b"[": 104, b"{": 208}
 _EXPONENT_WEIGHT = 208
-_WEIGHTLESS = bytes(range(256)).translate(None, b"".join(_WEIGHTS))
+_WEIGHTLESS = bytes(range(256)).translate(None, b"".join(_WEIGHTS) + b"eE")
 _EXPONENTS_ALIKE = bytes.maketrans(b"123456789E", b"000000000e")
 _NULL = Raw(b"null")
 
@@ -22,10 +22,13 @@ def is_dense(data: bytes) -> bool:
     """Whether it is large and has so many tiny values, as ``[[],[],...]`` has, that it must not be parsed."""
     if len(data) <= NEVER_DENSE_BYTES:
         return False
-    weight = data.translate(_EXPONENTS_ALIKE).count(b"0e") * _EXPONENT_WEIGHT
-    marks = data.translate(None, _WEIGHTLESS)
-    weight += sum(marks.count(mark) * each for mark, each in _WEIGHTS.items())
-    return weight > 15 * max(len(data), 2**20)
+    marks = data.translate(_EXPONENTS_ALIKE, _WEIGHTLESS)
+    room = 15 * max(len(data), 2**20) - sum(marks.count(mark) * each for mark, each in _WEIGHTS.items())
+    # Counting exponents is slow, so it is spared where there would be room if every "e" began one.
+    return (
+        marks.count(b"e") * _EXPONENT_WEIGHT > room
+        and data.translate(_EXPONENTS_ALIKE).count(b"0e") * _EXPONENT_WEIGHT > room
+    )
 
 
 def excerpt(data: bytes, path: Iterable[str]) -> bytes:
