@@ -13,6 +13,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from unittest import mock
 
+from flask import Flask
+
 from flask_idem import Idempotency, WorkflowPending, step
 from flask_idem.core.workflows import FIRST_PAUSE, LONGEST_PAUSE
 from flask_idem.stores.summary import TOKEN_BYTES
