@@ -13,10 +13,12 @@ from msgspec import Raw
 
 # Past this, writing an exponent out would let a small body take a lot of memory.
 _MAX_EXPONENT = 30
+# Python's own conversion, since msgspec's misreads a very long exponent.
+_parse_with_floats = msgspec.json.Decoder(float_hook=float).decode
 
 
 class ParsedJSON:
-    """Becomes the request's ``json_module``, unless the app parses JSON in a way of its own."""
+    """Becomes the request's ``json_module``, unless the app has parsed the body, or does so in a way of its own."""
 
     _data = b""
     _provider: Any = None
@@ -28,7 +30,8 @@ class ParsedJSON:
         """The value, with each fraction as its canonical text."""
         value = msgspec.json.Decoder(float_hook=self._fraction).decode(data.removeprefix(BOM_UTF8))
         provider: Any = request.json_module
-        if getattr(provider.loads, "__func__", None) is DefaultJSONProvider.loads:
+        is_parsed_already = "_cached_json" in vars(request)
+        if not is_parsed_already and getattr(provider.loads, "__func__", None) is DefaultJSONProvider.loads:
             self._data = data
             self._provider = provider
             self._spare = () if self._has_fractions else (value,)
@@ -51,9 +54,9 @@ class ParsedJSON:
         if not options and isinstance(data, bytes) and data == self._data:
             spare, self._spare = self._spare, ()
             try:
-                return spare[0] if spare else msgspec.json.decode(data)
+                return spare[0] if spare else _parse_with_floats(data)
             except msgspec.MsgspecError:
-                pass  # Python's parser also takes a byte order mark, and a number too large for a float.
+                pass  # Python's parser also takes a byte order mark.
         return self._provider.loads(data, **options)
 
     def dumps(self, value: object, **options: Any) -> Any:

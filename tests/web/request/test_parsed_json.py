@@ -53,6 +53,7 @@ def test_the_view_gets_what_flask_would_give_it(document):
     [
         b"[-0, -0.0, 18446744073709551616, -9223372036854775809, -9999999999999999999]",
         b"[1e999, 1e-999, 0.1]",
+        b"0." + b"0" * 200_000 + b"1e200000",
         b"9" * 4300,
         b"9" * 4301,
         b"[0.5, " + b"9" * 4301 + b"]",
@@ -95,3 +96,18 @@ def test_each_uncached_read_is_a_new_value():
 def test_other_text_is_parsed_afresh():
     covered, plain = with_and_without(b"[1]", lambda: request.json_module.loads(b"[2]"))
     assert covered == plain == (201, "[2]")
+
+
+def test_no_second_copy_is_kept_of_what_a_hook_has_parsed():
+    app = make_app()
+
+    @app.before_request
+    def validate():
+        request.get_json()
+
+    @app.post("/")
+    @idempotent
+    def view():
+        return {"is_shared": request.json_module is not app.json}
+
+    assert send(app.test_client(), data=b"[1]", content_type=JSON).json == {"is_shared": False}
