@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import closing, contextmanager
+from datetime import datetime, timedelta, timezone
 from uuid import uuid4
 
 import pymongo
@@ -15,11 +16,14 @@ from flask_idem import WorkflowPending
 from flask_idem.stores import MongoStore, StoreFullError, ValueTooLargeError, Write
 from flask_idem.testing.contract import StoreContract, _record
 from tests.chaos.run import Plan, run
+from tests.formats.test_format_1 import ORDER, call
+from tests.formats.test_format_4 import golden_store
 from tests.functions.market import KEY, Market
 from tests.support.fixtures import needing_programs, running
 from tests.support.processes import wait_until
 from tests.support.proxy import Proxy
 from tests.support.servers import MongoServer
+from tests.web.helpers import fate
 
 MINE, THEIRS = b"m" * 16, b"t" * 16
 # Each of these would lose or garble a key, if the store took it over from the app's client.
@@ -108,6 +112,15 @@ def test_a_first_request_is_two_majority_writes_and_its_retry_is_replayed(server
         assert market.post().text == first.text
         assert commands.sent[-1]["readConcern"] == {"level": "majority"}
         assert commands.sent[-1].get("$readPreference", {}).get("mode") != "secondary"
+
+
+def test_a_golden_document_replays(store, database):
+    expires = datetime.now(timezone.utc) + timedelta(minutes=10)
+    for name, entry in golden_store("json").scan(""):
+        database.idem_records.insert_one(
+            {"_id": name, "token": entry.value[:16], "value": entry.value, "expires": expires}
+        )
+    assert [fate(call(store, key=key, **ORDER)) for key in "kjj"] == ["replayed", 201, "replayed"]
 
 
 def test_a_workflow_is_listed_and_then_finished_by_a_resumer(url, patient_stores):
