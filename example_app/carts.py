@@ -10,7 +10,8 @@ from .database import execute
 PRICES = {"tea": 300, "coffee": 400, "cocoa": 350}  # In cents.
 MOST = 99
 
-_OPEN = "SELECT id FROM carts WHERE account = ? AND NOT EXISTS (SELECT 1 FROM orders WHERE cart_id = carts.id)"
+_ORDERED = "SELECT cart_id FROM orders WHERE NOT declined"
+_OPEN = f"SELECT id FROM carts WHERE account = ? AND id NOT IN ({_ORDERED}) ORDER BY rowid DESC"
 
 
 def create(account: str) -> str:
@@ -18,20 +19,23 @@ def create(account: str) -> str:
 
 
 def current(account: str) -> str:
-    """The id of the cart that the account has not ordered yet. It gets a new one if there is none."""
+    """The id of the newest cart that the account has not ordered yet. It gets a new one if there is none."""
     execute(f"INSERT INTO carts SELECT ?, ? WHERE NOT EXISTS ({_OPEN})", uuid4().hex, account, account)
     return execute(_OPEN, account)[0]["id"]
 
 
 def add(cart_id: str, item: str, quantity: int) -> None:
-    """A cart that has been ordered stays as it is. One statement checks and writes, so no order gets between."""
-    statement = """
-        INSERT INTO lines SELECT ?, ?, ?, ? WHERE NOT EXISTS (SELECT 1 FROM orders WHERE cart_id = ?)
-        ON CONFLICT (cart_id, item) DO UPDATE SET quantity = min(quantity + excluded.quantity, ?)
+    """A negative quantity takes some out. A cart that has been ordered stays as it is."""
+    # One statement checks and writes, so no order gets between.
+    statement = f"""
+        INSERT INTO lines SELECT ?, ?, max(?, 0), ? WHERE ? NOT IN ({_ORDERED})
+        ON CONFLICT (cart_id, item) DO UPDATE SET quantity = max(0, min(quantity + ?, ?))
     """
-    execute(statement, cart_id, item, quantity, PRICES[item], cart_id, MOST)
+    execute(statement, cart_id, item, quantity, PRICES[item], cart_id, quantity, MOST)
 
 
 def lines(cart_id: str) -> list[dict[str, Any]]:
-    statement = "SELECT item, quantity, quantity * price AS cents FROM lines WHERE cart_id = ? ORDER BY rowid"
+    statement = """
+        SELECT item, quantity, quantity * price AS cents FROM lines WHERE cart_id = ? AND quantity > 0 ORDER BY rowid
+    """
     return execute(statement, cart_id)

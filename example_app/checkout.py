@@ -10,12 +10,15 @@ from .extension import idem
 
 
 @idem.workflow("checkout")
-def checkout(account: str, cart_id: str, cents: int) -> int | None:
-    """The new order's id. It is ``None`` if the cart has been ordered before, or does not cost ``cents``."""
+def checkout(account: str, cart_id: str, cents: int, card: str) -> int | None:
+    """The new order's id, whether paid or declined. ``None`` if the cart is ordered, or does not cost ``cents``."""
     order_id = write_order(cart_id, cents)
     if order_id is None:
         return None
-    charge_id = charge(cents)
+    charge_id = charge(cents, card)
+    if charge_id is None:
+        record_decline(order_id)
+        return order_id
     record_charge(order_id, charge_id)
     if send_receipt(account, order_id):
         record_email(order_id)
@@ -24,19 +27,33 @@ def checkout(account: str, cart_id: str, cents: int) -> int | None:
 
 @step(transaction=HOLDS_KEYS)  # The row and the step's result commit together: exactly once.
 def write_order(cart_id: str, cents: int) -> int | None:
-    # A key stops the duplicates of one request. Two tabs send two requests, and the unique cart_id stops the second.
+    # A key stops the duplicates of one request. Two tabs send two requests, and the unique index stops the second.
     statement = """
         INSERT INTO orders (cart_id, cents)
         SELECT cart_id, sum(quantity * price) AS total FROM lines WHERE cart_id = ? GROUP BY cart_id HAVING total = ?
-        ON CONFLICT (cart_id) DO NOTHING RETURNING id
+        ON CONFLICT (cart_id) WHERE NOT declined DO NOTHING RETURNING id
     """
     written = execute(statement, cart_id, cents)
-    return written[0]["id"] if written else None
+    if not written:
+        return None
+    current_claim.note(order=f"Order {written[0]['id']}")  # The console's search finds the checkout by this.
+    return written[0]["id"]
 
 
 @step(repeatable=True)  # Safe to run again: the provider gets the same key on every attempt.
-def charge(cents: int) -> str:
-    return provider_client.post("/charges", {"cents": cents}, {"Idempotency-Key": current_claim.derive_key()})["id"]
+def charge(cents: int, card: str) -> str | None:
+    """The charge's id, or ``None`` if the card is declined."""
+    headers = {"Idempotency-Key": current_claim.derive_key()}
+    try:
+        return provider_client.post("/charges", {"cents": cents, "card": card}, headers)["id"]
+    except provider_client.CardDeclinedError:
+        # A decline is final, so it is a result. Any other error may hide a charge, so a later attempt asks again.
+        return None
+
+
+@step(repeatable=True)
+def record_decline(order_id: int) -> None:
+    execute("UPDATE orders SET declined = 1 WHERE id = ?", order_id)
 
 
 @step(repeatable=True)

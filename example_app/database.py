@@ -18,7 +18,7 @@ TABLES = (
     "carts (id TEXT PRIMARY KEY, account TEXT)",
     "lines (cart_id TEXT, item TEXT, quantity INT, price INT, PRIMARY KEY (cart_id, item))",
     """orders (
-        id INTEGER PRIMARY KEY, cart_id TEXT UNIQUE, cents INT,
+        id INTEGER PRIMARY KEY, cart_id TEXT, cents INT, declined INT DEFAULT 0,
         charge TEXT, emailed INT DEFAULT 0, refunds INT DEFAULT 0, cancelled INT DEFAULT 0
     )""",
     "counters (name TEXT PRIMARY KEY, count INTEGER)",
@@ -29,11 +29,13 @@ db = SQLAlchemy(engine_options={"connect_args": {"timeout": 20}})
 
 def init_app(app: Flask) -> None:
     Path(app.instance_path).mkdir(parents=True, exist_ok=True)
-    app.config["SQLALCHEMY_DATABASE_URI"] = "sqlite:///tea-shop.sqlite3"
+    app.config["SQLALCHEMY_DATABASE_URI"] = "sqlite:///hot-drinks.sqlite3"
     db.init_app(app)
     with app.app_context():
         for table in TABLES:
             execute(f"CREATE TABLE IF NOT EXISTS {table}")
+        # A declined order does not count, so that its cart can be ordered again with another card.
+        execute("CREATE UNIQUE INDEX IF NOT EXISTS one_order_per_cart ON orders (cart_id) WHERE NOT declined")
         db.engine.dispose()  # The server may be about to fork.
 
 

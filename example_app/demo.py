@@ -64,7 +64,7 @@ def environment(**config: object) -> Iterator[dict[str, str]]:
     """For the processes of a new, empty shop."""
     settings = {f"FLASK_{name}": str(value) for name, value in config.items()}
     with tempfile.TemporaryDirectory() as home:
-        yield {**os.environ, **settings, "SHOP_HOME": home}
+        yield {**os.environ, **settings, "SHOP_HOME": home, "SHOP_ADMIN_TOKEN": "admin-token"}
 
 
 @contextmanager

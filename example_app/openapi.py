@@ -9,6 +9,7 @@ from apispec import APISpec
 from flask_idem.contrib.openapi import IdempotencyPlugin
 
 from .carts import MOST, PRICES
+from .provider import TEST_CARDS
 
 INTEGER = {"type": "integer"}
 WANTED = {"item": {"enum": list(PRICES)}, "quantity": {**INTEGER, "minimum": 1, "maximum": MOST, "default": 1}}
@@ -19,6 +20,7 @@ ORDER = {
     "lines": {"type": "array", "items": {"type": "object", "properties": {**WANTED, "cents": INTEGER}}},
     "cents": INTEGER,
     "charge": {"type": ["string", "null"]},
+    "declined": {"enum": [0, 1]},
     "emailed": {"enum": [0, 1]},
     "refunds": INTEGER,
     "cancelled": {"enum": [0, 1]},
@@ -32,8 +34,10 @@ def document() -> dict[str, Any]:
     spec.components.security_scheme("token", {"type": "http", "scheme": "bearer"})
     spec.components.schema("Order", {"type": "object", "required": list(ORDER), "properties": ORDER})
 
-    wanted = _json({"type": "object", "required": ["item"], "properties": WANTED})
+    card = {"enum": list(TEST_CARDS), "default": "accepted"}
+    wanted = _json({"type": "object", "required": ["item"], "properties": {**WANTED, "card": card}})
     create = {"requestBody": wanted, **_answers(201, "The new order.", "Order")}
+    create["responses"][402] = {"description": "The card is declined. Use a new key for another.", **_json("Order")}
     index = _answers(200, "Your orders.", {"type": "array", "items": "Order"})
     spec.path("/orders", operations={"post": create, "get": index})
     for method, path, operation in [

@@ -13,6 +13,7 @@ from . import carts
 from .accounts import authenticate
 from .checkout import checkout
 from .database import HOLDS_KEYS, execute
+from .provider import TEST_CARDS
 
 _ORDERS = "SELECT orders.*, account FROM orders JOIN carts ON carts.id = cart_id WHERE account = ?"
 
@@ -30,10 +31,13 @@ def create() -> ResponseReturnValue:
     quantity = wanted.get("quantity", 1)
     if item not in list(carts.PRICES) or type(quantity) is not int or not 1 <= quantity <= carts.MOST:
         abort(400, f"Order 1 to {carts.MOST} of: {', '.join(carts.PRICES)}.")
+    card = wanted.get("card", "accepted")
+    if card not in TEST_CARDS:
+        abort(400, f"Pay with one of the test cards: {', '.join(TEST_CARDS)}.")
     cart_id, cents = fill_cart(g.account, item, quantity)
     # If the provider fails, WorkflowPending becomes 409 in_progress, and the client's retry gets the order.
-    order_id = checkout(g.account, cart_id, cents)
-    return show(order_id), 201, {"Location": url_for(".show", order_id=order_id)}
+    order = show(checkout(g.account, cart_id, cents, card))
+    return order, 402 if order["declined"] else 201, {"Location": url_for(".show", order_id=order["id"])}
 
 
 @step(transaction=HOLDS_KEYS)

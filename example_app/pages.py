@@ -10,11 +10,12 @@ from flask import Response, abort, flash, g, redirect, render_template, request,
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import HTTPException
 
-from flask_idem import Blueprint, WorkflowPending, from_form
+from flask_idem import Blueprint, IdempotencyError, WorkflowPending, from_form
 
 from . import carts, orders
 from .checkout import checkout
 from .database import HOLDS_KEYS, execute
+from .provider import TEST_CARDS
 
 HTMX = Path(__file__).parents[1] / "node_modules" / "htmx.org" / "dist"  # `make run` installs it.
 
@@ -22,10 +23,13 @@ blueprint = Blueprint("pages", __name__, static_folder=HTMX, static_url_path="/h
 
 
 @blueprint.before_request
-def identify_visitor() -> None:
+def identify_visitor() -> ResponseReturnValue | None:
     if request.endpoint == "pages.home":
         session.setdefault("visitor", f"visitor-{uuid4()}")
     g.account = session.get("visitor")
+    if g.account is None and request.endpoint != "pages.static":
+        return render_template("session_ended.html"), 403
+    return None
 
 
 @blueprint.after_request
@@ -48,6 +52,8 @@ def cart(cart_id: str) -> ResponseReturnValue:
         cart=find_cart(cart_id),
         lines=carts.lines(cart_id),
         prices=carts.PRICES,
+        most=carts.MOST,
+        cards=TEST_CARDS,
         orders=orders.placed_by(g.account),
     )
 
@@ -56,9 +62,10 @@ def cart(cart_id: str) -> ResponseReturnValue:
 @blueprint.idempotent(key=from_form(), transaction=HOLDS_KEYS)
 def add(cart_id: str) -> ResponseReturnValue:
     find_cart(cart_id)
-    if request.form["item"] not in carts.PRICES:
+    quantity = request.form.get("quantity", 0, type=int)
+    if request.form["item"] not in carts.PRICES or not 0 < abs(quantity) <= carts.MOST:
         abort(400)
-    carts.add(cart_id, request.form["item"], 1)
+    carts.add(cart_id, request.form["item"], quantity)
     # A replay of a redirect leads to the cart as it is now. A replay of a page would show an old one.
     return redirect(url_for(".cart", cart_id=cart_id), 303)
 
@@ -69,10 +76,10 @@ def order(cart_id: str) -> ResponseReturnValue:
     find_cart(cart_id)
     # The form has the total that the visitor saw. The checkout charges it only if the cart still costs that.
     cents = request.form.get("cents", 0, type=int)
-    if not 0 < cents <= carts.MOST * sum(carts.PRICES.values()):
+    if not 0 < cents <= carts.MOST * sum(carts.PRICES.values()) or request.form["card"] not in TEST_CARDS:
         abort(400)
     try:
-        order_id = checkout(g.account, cart_id, cents)
+        order_id = checkout(g.account, cart_id, cents, request.form["card"])
     except WorkflowPending:
         # A resumer carries on. Once the order is written, its receipt shows how far the checkout has come.
         if not (order_id := find_cart(cart_id)["order_id"]):
@@ -96,7 +103,8 @@ def receipt(order_id: int) -> ResponseReturnValue:
 @blueprint.app_errorhandler(405)
 @blueprint.app_errorhandler(500)
 def show_error(error: HTTPException) -> ResponseReturnValue:
-    if request.path.startswith(("/orders", "/admin")):  # The API's errors have their own words.
+    # Flask-Idem's refusals and the API's errors have their own words.
+    if isinstance(error, IdempotencyError) or request.path.startswith(("/orders", "/admin")):
         return error
     return render_template("error.html", status=error.code), error.code
 
@@ -108,7 +116,7 @@ def dollars(cents: int) -> str:
 
 def find_cart(cart_id: str) -> dict[str, Any]:
     statement = """
-        SELECT carts.id, orders.id AS order_id FROM carts LEFT JOIN orders ON cart_id = carts.id
+        SELECT carts.id, orders.id AS order_id FROM carts LEFT JOIN orders ON cart_id = carts.id AND NOT declined
         WHERE carts.id = ? AND account = ?
     """
     found = execute(statement, cart_id, g.account)

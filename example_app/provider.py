@@ -12,10 +12,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from flask import Flask, request
+from flask import Flask, Response, abort, request
 from werkzeug.serving import BaseWSGIServer, WSGIRequestHandler, make_server
 
+#: These stand for the tokens that a real provider's card form gives. A card's number must never reach the shop.
+TEST_CARDS = ("accepted", "declined", "slow")
 CHARGE_SECONDS = 0.3
+#: The slow card is charged at once, but for this long the provider answers with a timeout.
+SLOW_SECONDS = 15
 
 
 def create_app(home: str | Path) -> Flask:
@@ -27,13 +31,20 @@ def create_app(home: str | Path) -> Flask:
             return [dict(row) for row in connection.execute(statement, parameters)]
 
     execute("CREATE TABLE IF NOT EXISTS charges (id INTEGER PRIMARY KEY, key TEXT UNIQUE, cents INTEGER)")
+    execute("CREATE TABLE IF NOT EXISTS slow_charges (key TEXT PRIMARY KEY, began REAL)")
     execute("CREATE TABLE IF NOT EXISTS emails (id INTEGER PRIMARY KEY, recipient TEXT, text TEXT)")
 
     @app.post("/charges")
     def charge() -> dict[str, Any]:
         time.sleep(CHARGE_SECONDS)
-        key = request.headers["Idempotency-Key"]
+        key, card = request.headers["Idempotency-Key"], request.json["card"]
+        if card == "declined":
+            abort(Response(status=402))
         execute("INSERT OR IGNORE INTO charges (key, cents) VALUES (?, ?)", key, request.json["cents"])
+        if card == "slow":
+            execute("INSERT OR IGNORE INTO slow_charges VALUES (?, ?)", key, time.time())
+            if execute("SELECT 1 FROM slow_charges WHERE key = ? AND began > ?", key, time.time() - SLOW_SECONDS):
+                abort(504)
         return execute("SELECT 'ch_' || id AS id FROM charges WHERE key = ?", key)[0]
 
     @app.post("/emails")

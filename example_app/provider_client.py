@@ -18,6 +18,10 @@ class ProviderError(Exception):
     """The provider failed or did not answer. It may have done the work all the same."""
 
 
+class CardDeclinedError(Exception):
+    """The provider has charged nothing, and never will under this key."""
+
+
 def post(path: str, body: object, headers: dict[str, str]) -> Any:
     config = current_app.config
     port = config.get("PROVIDER_PORT") or _own_provider(current_app.instance_path)
@@ -27,6 +31,8 @@ def post(path: str, body: object, headers: dict[str, str]) -> Any:
         with closing(HTTPConnection("127.0.0.1", port, timeout=config.get("PROVIDER_TIMEOUT", 10))) as connection:
             connection.request("POST", path, json.dumps(body), headers)
             response = connection.getresponse()
+            if response.status == 402:
+                raise CardDeclinedError
             if response.status != 200:
                 raise ProviderError(f"{path} answered with {response.status}.")
             return json.load(response)

@@ -138,12 +138,16 @@ def filled_cart(shop):
     visitor = shop.test_client()
     cart = visitor.get("/").location
     for number, item in enumerate(["tea", "tea", "cocoa"]):
-        visitor.post(f"{cart}/items", data={"item": item, "idempotency_key": f"add-{number}"})
+        add(visitor, cart, item, 1, f"add-{number}")
     return visitor, cart
 
 
-def order(visitor, cart, key="k1", cents=950):
-    return visitor.post(f"{cart}/order", data={"cents": cents, "idempotency_key": key})
+def add(visitor, cart, item, quantity, key):
+    return visitor.post(f"{cart}/items", data={"item": item, "quantity": quantity, "idempotency_key": key})
+
+
+def order(visitor, cart, key="k1", cents=950, card="accepted"):
+    return visitor.post(f"{cart}/order", data={"cents": cents, "card": card, "idempotency_key": key})
 
 
 @pytest.mark.parametrize("finisher", ["retry", "resumer"])
@@ -174,6 +178,48 @@ def test_a_pending_cart_leads_to_a_receipt_that_the_resumer_completes(shop):
     assert charged(shop) == [950]
 
 
+@pytest.mark.parametrize("mishap", ["failure", "kill"])
+def test_an_order_whose_mail_goes_wrong_needs_no_person(shop, mishap):
+    visitor, cart = filled_cart(shop)
+    with losing_answers("/emails") if mishap == "failure" else crash(shop, "inside", "send_receipt"):
+        order(visitor, cart)
+    with shop.app_context():
+        idem.resume(now=True)
+        assert [key.state for key in idem.keys(notes={"order": "Order 1"})] == ["done"]
+    assert "You have paid" in visitor.get("/receipts/1").text
+
+
+@pytest.mark.parametrize("when", ["before", "inside", "after"])
+@pytest.mark.parametrize("step", ["charge", "record_decline"])
+def test_a_decline_that_was_cut_off_gives_the_cart_back(shop, step, when):
+    visitor, cart = filled_cart(shop)
+    with crash(shop, when, step):
+        order(visitor, cart, card="declined")
+    visitor.get("/")  # While the payment is pending, this begins another cart.
+    with shop.app_context():
+        assert [key.state for key in idem.resume(now=True)] == ["done"]
+    assert f'href="{cart}"' in visitor.get("/receipts/1").text
+    assert order(visitor, cart, "k2").location == "/receipts/2"
+    assert order(visitor, cart, card="declined").location == "/receipts/1"
+    assert "Your card was declined" in visitor.get("/receipts/1").text
+    assert charged(shop) == [950]
+
+
+@pytest.mark.parametrize(("quantity", "status"), [(-5, 303), (0, 400), ("x", 400), (100, 400), (-(10**30), 400)])
+def test_no_quantity_makes_a_discount(shop, quantity, status):
+    visitor, cart = filled_cart(shop)
+    assert {add(visitor, cart, "coffee", quantity, key).status_code for key in ("k1", "k2")} == {status}
+    assert order(visitor, cart).location == "/receipts/1"
+
+
+def test_the_console_is_linked_and_finds_a_pending_order_for_the_admin_alone(shop):
+    visitor, cart = filled_cart(shop)
+    assert 'href="/admin/idem/"' in visitor.get(order(visitor, cart, card="slow").location).text
+    search = partial(visitor.get, "/admin/idem/search?q=Order+1")
+    assert [search(auth=login).status_code for login in (None, ("admin", ""), ("admin", "bob-token"))] == [401] * 3
+    assert "answered with 504" in search(auth=("admin", "admin-token")).text
+
+
 def test_tabs_that_order_one_cart_at_once_make_one_order(shop):
     visitor, cart = filled_cart(shop)
 
@@ -197,9 +243,9 @@ def test_the_form_does_not_set_the_price(shop, cents, status):
 def test_a_cart_and_its_receipt_are_only_for_their_visitor(shop):
     visitor, cart = filled_cart(shop)
     other = shop.test_client()
-    assert refusal(order(other, cart)) == (400, "caller_unknown")
+    assert order(other, cart).status_code == 403
     other.get("/")
-    answers = [other.get(cart), other.post(f"{cart}/items", data={"item": "tea", "idempotency_key": "k1"})]
+    answers = [other.get(cart), add(other, cart, "tea", 1, "k1")]
     answers += [order(other, cart), other.get(order(visitor, cart).location), other.get("/nowhere")]
     assert [(answer.status_code, 'href="/"' in answer.text) for answer in answers] == [(404, True)] * 5
     assert charged(shop) == [950]
@@ -245,6 +291,8 @@ def test_the_running_shop_answers_as_its_document_says(url):
     check(400, "post", "/orders", key=None, json=TEA)
     check(400, "post", "/orders", key="two words", json=TEA)
     check(400, "post", "/orders", key="k2", json={"item": "gin"})
+    check(402, "post", "/orders", key="k3", json={**TEA, "card": "declined"})
+    check(400, "post", "/orders", key="k4", json={**TEA, "card": ["slow"]})
     check(401, "post", "/orders", "nobody", json=TEA)
     check(200, "get", "/orders")
     check(200, "get", "/orders/{order_id}", order_id=order_id)

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 from flask import Response, request
+from selenium.webdriver import ActionChains, Keys
 
 from example_app import create_app, database, provider
 from example_app.extension import idem
@@ -45,11 +46,11 @@ def shop(browser, tmp_path, monkeypatch):
 
 
 def add(browser, item):
-    browser.one(f"#for-sale [value={item}]").click()
+    browser.one(f"#add-{item}").click()
 
 
 def add_one_more(browser):
-    browser.one("#cart [name=item]").click()
+    browser.one("#more-tea").click()
 
 
 def sees(browser, words):
@@ -144,7 +145,7 @@ def test_on_a_slow_link_add_and_one_more_both_count(browser, shop):
         wait_until(held.is_set)
         add_one_more(browser)
     sees(browser, "pay $10.00")
-    add_one_more(browser)  # The button that was pressed has been swapped meanwhile. Its copy is a new request.
+    add_one_more(browser)
     sees(browser, "pay $13.00")
     browser.send("#order")
     assert charged(shop) == [1300]
@@ -171,20 +172,104 @@ def test_the_receipt_waits_for_a_payment_that_the_resumer_confirms(browser, shop
     assert charged(shop) == [300]
 
 
-def test_one_more_without_an_answer_gets_a_message_and_its_retry_counts_once(browser, shop):
+def test_a_slow_card_is_pending_until_the_receipt_reloads_itself(browser, shop, monkeypatch):
+    monkeypatch.setattr(provider, "SLOW_SECONDS", 3600)
+    browser.one("[value=slow]").click()
+    browser.send("#order")
+    sees(browser, "Your payment is not confirmed yet")
+    monkeypatch.setattr(provider, "SLOW_SECONDS", 0)
+    with shop.app_context():
+        idem.resume(now=True)
+    sees(browser, "You have paid")
+    assert charged(shop) == [300]
+
+
+@pytest.mark.parametrize("way_back", ["link", "Back"])
+def test_a_declined_card_keeps_the_cart_for_another_card(browser, shop, way_back):
+    browser.one("[value=declined]").click()
+    add_one_more(browser)  # The choice of card must outlast a change to the cart.
+    sees(browser, "pay $6.00")
+    browser.send("#order")
+    sees(browser, "Your card was declined")
+    assert charged(shop) == []
+    if way_back == "link":
+        follow(browser, "Back to your cart")
+    else:
+        browser.back()
+    sees(browser, "Order 1, $6.00, declined")
+    browser.one("[value=accepted]").click()
+    browser.send("#order")
+    sees(browser, "You have paid")
+    assert charged(shop) == [600]
+
+
+def test_a_line_can_be_lowered_and_removed_and_says_when_it_is_full(browser, shop):
+    database.execute("UPDATE lines SET quantity = 98", app=shop)
+    add_one_more(browser)
+    sees(browser, "99 \N{MULTIPLICATION SIGN} tea is the most")
+    add_one_more(browser)
+    browser.one("#fewer-tea").click()
+    sees(browser, "pay $294.00")
+    assert "the most" not in browser.one("#cart").text
+    browser.one("#remove-tea").click()
+    sees(browser, "Your cart is empty")
+    add(browser, "tea")
+    sees(browser, "pay $3.00")
+    browser.one("#fewer-tea").click()
+    sees(browser, "Your cart is empty")
+
+
+def test_enter_on_one_more_keeps_its_focus(browser, shop):
+    browser.execute_script("document.getElementById('more-tea').focus()")
+    for dollars in (6, 9, 12):
+        browser.switch_to.active_element.send_keys(Keys.ENTER)
+        sees(browser, f"pay ${dollars}.00")
+
+
+def test_presses_that_wait_in_the_queue_all_count(browser, shop):
+    with shop.network.holding() as held:
+        add_one_more(browser)
+        wait_until(held.is_set)
+        browser.switch_to.active_element.send_keys(Keys.ENTER * 2)
+        ActionChains(browser).double_click(browser.one("#more-tea")).perform()
+    sees(browser, "pay $18.00")
+
+
+def test_the_shop_works_without_javascript(browser, shop):
+    browser.execute_cdp_cmd("Emulation.setScriptExecutionDisabled", {"value": True})
+    try:
+        browser.refresh()
+        for button in ("#add-coffee", "#add-coffee", "#more-coffee", "#fewer-coffee", "#remove-tea", "#order"):
+            browser.send(button)
+    finally:
+        browser.execute_cdp_cmd("Emulation.setScriptExecutionDisabled", {"value": False})
+    assert charged(shop) == [800]
+
+
+def test_after_a_lost_answer_the_cart_is_shown_as_it_is_and_the_next_press_counts(browser, shop):
+    with shop.network.losing_answers():
+        add(browser, "tea")
+        wait_until(lambda: shop.network.losses < 98)  # Chromium's own second try is lost too.
+    sees(browser, "pay $6.00")
+    assert not browser.one("#problem").is_displayed()
+    add(browser, "tea")
+    sees(browser, "pay $9.00")
+
+
+def test_when_no_answer_ever_comes_the_page_says_so_and_another_try_counts_once(browser, shop):
     with shop.network.losing_answers():
         add_one_more(browser)
-        sees(browser, "We couldn't update your cart")
+        sees(browser, "We can't tell whether your last change was saved")
     add_one_more(browser)
     sees(browser, "pay $6.00")
     assert not browser.one("#problem").is_displayed()
 
 
-def test_one_more_without_cookies_gets_a_message_that_leads_on(browser, shop):
-    cart = browser.one("#cart").text
+@pytest.mark.parametrize("button", ["#order", "#more-tea"])
+def test_without_cookies_the_visitor_is_told_that_the_session_has_ended(browser, shop, button):
     browser.delete_all_cookies()
-    add_one_more(browser)
-    sees(browser, "We couldn't update your cart")
-    assert browser.one("#cart").text == cart
-    follow(browser, "reload the shop")
+    browser.send(button)
+    sees(browser, "Your session has ended")
+    follow(browser, "Start a new cart")
     sees(browser, "Your cart is empty")
+    assert charged(shop) == []
