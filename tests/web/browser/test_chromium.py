@@ -574,16 +574,92 @@ def test_htmx_sends_no_key_to_another_origin(browser, serve, open_list):
     assert other.network.posts == [(None, None)]
 
 
+# htmx's queues
+
+QUEUED = LIST.replace("<button id=more", "<button id=more hx-sync='ul:queue all'").replace(
+    "<form", "<form hx-sync='this:queue all'"
+)
+
+
+def tap(browser, site, button, times):
+    """All but the first tap come while the first one's request runs."""
+    with site.network.holding() as held:
+        for _ in range(times):
+            browser.one(button).click()
+            assert held.wait(30)
+
+
+@pytest.mark.parametrize("button", ["#more", "#add"])
+def test_each_press_in_a_queue_is_a_request_of_its_own(browser, open_list, button):
+    site = open_list("form", QUEUED)
+    browser.fill(text="+1")
+    tap(browser, site, button, 3)
+    browser.wait_for("ended === 3")
+    assert site.runs == ["+1"] * 3
+
+
+def test_a_lost_request_keeps_its_key_while_the_presses_queued_behind_it_succeed(browser, open_list):
+    site = open_list(body=QUEUED)
+    site.network.losses = 1
+    tap(browser, site, "#more", 3)
+    browser.wait_for("ended === 3")
+    assert len(site.runs) == 3
+    for runs in 3, 4:
+        press(browser, "#more")
+        assert len(site.runs) == runs
+
+
+@pytest.mark.parametrize(
+    ("parent", "own", "queues_in"),
+    [
+        ("hx-sync='ul:queue all'", "", "htmx-2"),
+        ("hx-sync:inherited='ul:queue all'", "", "htmx.org"),
+        ("", "hx-trigger='click queue:all'", "htmx-2"),
+        ("", "data-hx-sync='this:queue last'", "htmx-2 htmx.org"),
+        ("hx-sync='ul:queue all' hx-disinherit=*", "", ""),
+        ("hx-sync='ul:queue all' hx-sync:inherited='ul:queue all'", "hx-sync=this:replace", ""),
+    ],
+)
+def test_a_second_click_counts_only_where_htmx_sees_a_queue(browser, open_list, htmx, parent, own, queues_in):
+    site = open_list(body=LIST.replace("<button id=more", f"<div {parent}><button id=more {own}") + "</div>")
+    tap(browser, site, "#more", 2)
+    clicks = 2 if htmx.parents[1].name in queues_in else 1
+    browser.wait_for(f"ended >= {clicks}")
+    browser.fill(text="last")
+    browser.one("#add").click()
+    browser.wait_for(f"document.body.textContent.includes('last') && {SETTLED}")
+    assert site.runs == ["+1"] * clicks + ["last"]
+
+
+def test_a_queued_on_off_on_ends_on(browser, open_list):
+    """htmx 2 reads a control only as its request leaves the queue."""
+    box = "<input type=checkbox id=box name=text hx-post=/add hx-sync='this:queue all' hx-swap=none>"
+    site = open_list(body=f"{LIST}<form><input type=hidden name=text value=off>{box}</form>")
+    seen = []
+    site.before_request_funcs[None].append(lambda: seen.extend(request.form.getlist("text")[-1:]))
+    tap(browser, site, "#box", 3)
+    browser.wait_for("ended === 3")
+    assert (seen[-1], len(site.runs)) == ("on", 3)
+
+
 # Turbo
 
 TURBO = "<script src=/turbo.js></script><ul id=list></ul>"
 COUNT_SUBMISSIONS = "window.ended ??= (addEventListener('turbo:submit-end', () => window.ended++), 0);"
 STREAM = "<turbo-stream action=append target=list><template><li>%s</li></template></turbo-stream>"
+AS_STREAM = {"Content-Type": "text/vnd.turbo-stream.html"}
+IN_FRAME = "<turbo-frame id=frame><form method=post action=/add><button name=text value=tea>Add</form></turbo-frame>"
+# The script reads an answer after Turbo has said that it came. A copy that is made later is also read later.
+COUNT_READ = """
+window.read = 0;
+addEventListener("turbo:submit-end", ({detail}) =>
+  detail.fetchResponse?.responseText.catch(() => {}).then(() => setTimeout(() => read++)));
+"""
 
 
 @pytest.fixture
 def open_turbo(browser, serve):
-    def open_turbo(body):
+    def open_turbo(body, answer=None):
         turbo = installed("@hotwired/turbo", "turbo.es2017-umd.js")
         site = site_with(TURBO + body, COUNT_SUBMISSIONS)
         site.get("/turbo.js", endpoint="turbo")(lambda: send_file(turbo))
@@ -591,8 +667,8 @@ def open_turbo(browser, serve):
         @site.post("/add")
         @idempotent
         def add():
-            site.runs.append(request.form["text"])
-            return STREAM % request.form["text"], {"Content-Type": "text/vnd.turbo-stream.html"}
+            site.runs.append(request.values["text"])
+            return answer or (STREAM % request.values["text"], AS_STREAM)
 
         browser.get(f"{serve(site, TO_ANYWHERE).url}/page")
         return site
@@ -638,6 +714,55 @@ def test_each_turbo_stream_happens_once(browser, open_turbo, body):
         press(browser, "#go")
         browser.wait_for(f"document.querySelectorAll('li').length === {count}")
     assert site.runs == ["tea", "tea"]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [("", 200), ("", 202), ("", 204), ({"ok": True}, 200), ("", AS_STREAM), ("<!-- nothing -->\n", AS_STREAM)],
+    ids=["200", "202", "204", "json", "empty stream", "stream of no actions"],
+)
+def test_a_turbo_answer_with_nothing_to_show_ends_its_key(browser, open_turbo, answer):
+    site = open_turbo(IN_FRAME, answer)
+    browser.execute_script(COUNT_READ)
+    with site.network.losing_answers():
+        press(browser, "button")
+    for count in 1, 2, 3:
+        press(browser, "button")
+        browser.wait_for(f"read === {count}")
+    assert site.runs == ["tea"] * 3
+
+
+def test_a_turbo_answer_that_the_page_takes_over_ends_its_key(browser, open_turbo):
+    site = open_turbo(IN_FRAME, "<p>Added")
+    browser.execute_script(COUNT_READ + "addEventListener('turbo:before-fetch-response', (e) => e.preventDefault())")
+    for count in 1, 2:
+        press(browser, "button")
+        browser.wait_for(f"read === {count}")
+    assert site.runs == ["tea"] * 2
+
+
+def test_a_turbo_answer_that_breaks_off_keeps_its_key_whatever_is_shown_next(browser, open_turbo):
+    site = open_turbo(IN_FRAME)
+    site.after_request_funcs[None].append(
+        lambda response: response.headers.update({"Content-Length": 9999} if len(site.network.posts) == 1 else {})
+        or response
+    )
+    browser.execute_script(COUNT_READ)
+    press(browser, "button")
+    browser.wait_for("read === 1")
+    browser.execute_script("Turbo.renderStreamMessage(arguments[0])", STREAM % "news")
+    browser.wait_for("list.textContent === 'news'")
+    press(browser, "button")
+    assert site.runs == ["tea"]
+
+
+def test_a_turbo_form_with_no_fields_keeps_its_key_out_of_the_url(browser, open_turbo):
+    site = open_turbo("<form method=post action=/add?text=tea><button>Add</button></form>")
+    queries = []
+    site.before_request_funcs[None].append(lambda: queries.append(request.query_string))
+    press(browser, "button")
+    [(in_header, in_form)] = site.network.posts
+    assert (queries, in_header) == ([b"text=tea"], in_form)
 
 
 def test_another_button_of_a_turbo_form_is_another_request(browser, open_turbo):

@@ -129,19 +129,22 @@
 
   // Requests that stay on the page. Each keeps its key until it succeeds: after an error it may have run all the same.
 
-  const keys = new Map();
+  // A ticket holds a key, the request that it is for, and that request's origin. It is open until the request succeeds.
+  const open = new Set();
   const inFlight = new Set();
-  const requests = new WeakMap();
   const elementNames = new WeakMap();
   let isSecondClick = false;
 
-  function keyOf(request, origin = {}) {
+  function ticketFor(request, origin = {}, reusable = open) {
     // A swap may have put a copy in the place of the element that was pressed.
     const isCopied = ({ pressed, place, values, whole }) =>
       pressed?.isConnected === false &&
       (whole === origin.whole || (place === origin.place && values === origin.values));
-    return remembered(keys, request, () => ({ ...origin, key: [...keys.values()].find(isCopied)?.key ?? newKey() }))
-      .key;
+    const earlier = [...reusable].filter((ticket) => open.has(ticket));
+    const ticket = earlier.find((ticket) => ticket.request === request) ??
+      { ...origin, request, key: earlier.find(isCopied)?.key ?? newKey() };
+    open.add(ticket);
+    return ticket;
   }
 
   function originOf(element, trigger, method, url, entries) {
@@ -153,15 +156,14 @@
     return { pressed: element, place: asText(method, url, form ? nameOf(form) : values), values, whole };
   }
 
-  function settle(request, status) {
-    inFlight.delete(request);
-    const done = keys.get(request);
-    if (!done || !(status >= 200 && status < 400)) return;
-    for (const [other, kept] of keys) {
+  function settle(done, status) {
+    inFlight.delete(done);
+    if (!open.has(done) || !(status >= 200 && status < 400)) return;
+    for (const kept of open) {
       // Once other values have been saved from there, going back to those that failed is a new change.
-      const isSuperseded = kept.changed && kept.changed === done.changed && !inFlight.has(other);
-      if (kept.key === done.key || isSuperseded) keys.delete(other);
-      else if (kept.place === done.place) delete kept.pressed;
+      const isSuperseded = kept.changed && kept.changed === done.changed && kept.request !== done.request;
+      if (kept.key === done.key || (isSuperseded && !inFlight.has(kept))) open.delete(kept);
+      else if (kept.place === done.place && kept.values !== done.values) delete kept.pressed;
     }
   }
 
@@ -177,8 +179,39 @@
   const pressOf = (element, trigger, entries) =>
     asText(elementName(element), elementName(trigger.submitter), chosen(entries, element));
 
-  // htmx would queue it, send it after the answer, and show the result twice.
-  const isRepeat = (press, trigger) => inFlight.has(press) || (isSecondClick && trigger.type === "submit");
+  const requestsInFlight = () => Array.from(inFlight, ({ request }) => request);
+
+  // Unasked, htmx would queue it, send it after the answer, and show the result twice.
+  const isRepeat = (press, trigger) =>
+    requestsInFlight().includes(press) || (isSecondClick && trigger.type === "submit");
+
+  // Where the page asks for a queue, a press can only be a retry of a request that had already failed by then.
+  const failedSoFar = () => [...open].filter(({ key }) => ![...inFlight].some((ticket) => ticket.key === key));
+  const isQueue = (sync) => /(^|:)\s*queue( (first|last|all))?\s*$/.test(sync);
+  const hx = (element, name) => element.getAttribute(`hx-${name}`) ?? element.getAttribute(`data-hx-${name}`);
+
+  // To see a queue where htmx sees none would run a double click twice, so these follow each version's inheritance.
+  function asksForQueueInHtmx2(element, trigger) {
+    const namesSync = (list) => /^\*$|(^| )hx-sync( |$)/.test(list);
+    for (let holder = element; holder; holder = holder.parentElement) {
+      if (holder !== element) {
+        if (globalThis.htmx?.config.disableInheritance) {
+          if (!namesSync(hx(holder, "inherit"))) continue;
+        } else if (namesSync(hx(holder, "disinherit"))) break;
+      }
+      if (hx(holder, "sync")) return isQueue(hx(holder, "sync"));
+    }
+    return /^(first|last|all)$/.test(trigger["htmx-internal-data"]?.triggerSpec?.queue); // From hx-trigger.
+  }
+
+  function asksForQueueInHtmx4(element) {
+    for (let holder = element; holder; holder = holder.parentElement) {
+      const readsPlainName = holder === element || globalThis.htmx?.config.implicitInheritance;
+      const sync = (readsPlainName ? hx(holder, "sync") : null) ?? hx(holder, "sync:inherited");
+      if (sync !== null) return isQueue(sync);
+    }
+    return false;
+  }
 
   // htmx 2 asks for confirmation before it queues a request, and gathers the values only afterwards.
   const fieldsInHtmx2 = ({ elt, verb }) => [
@@ -187,15 +220,19 @@
   const pressInHtmx2 = (detail) => pressOf(detail.elt, detail.triggeringEvent, fieldsInHtmx2(detail));
   const whenPressed = new WeakMap();
   const hxVals = new WeakMap();
+  const tickets = new WeakMap();
+  const ticketMakers = new WeakMap();
 
   on("htmx:confirm", (event) => {
     const { verb, path, elt, triggeringEvent: trigger } = event.detail;
-    if (!isPress(trigger) || !wantsKey(verb, path, elt)) return;
-    const press = pressInHtmx2(event.detail);
+    if (!trigger?.type || !wantsKey(verb, path, elt)) return;
     // A queued request comes here again as it leaves the queue. What counts is how things stood at the click.
     const byElement = remembered(whenPressed, trigger, () => new Map());
-    remembered(byElement, elt, () => ({ press, underWay: new Set(inFlight) }));
-    if (isRepeat(press, trigger)) {
+    const { press } = remembered(byElement, elt, () => {
+      if (asksForQueueInHtmx2(elt, trigger)) return { reusable: failedSoFar() };
+      return isPress(trigger) ? { press: pressInHtmx2(event.detail), underWay: requestsInFlight() } : {};
+    });
+    if (press && isRepeat(pressInHtmx2(event.detail), trigger)) {
       event.preventDefault();
       event.stopImmediatePropagation(); // The page's own dialog would send it after all.
     }
@@ -204,20 +241,20 @@
   on("htmx:configRequest", (event) => {
     const { elt, formData, triggeringEvent: trigger } = event.detail;
     const pressed = whenPressed.get(trigger)?.get(elt);
-    if (!pressed || !elt.closest("[hx-vals], [data-hx-vals]")) return;
+    if (!pressed || !isPress(trigger) || !elt.closest("[hx-vals], [data-hx-vals]")) return;
     const fields = fieldsInHtmx2(event.detail).map((entry) => asText(entry));
     const values = asText([...formData].filter((entry) => !fields.includes(asText(entry))));
     hxVals.set(event.detail, values);
-    if (pressed.underWay.has(pressed.press + values)) {
+    if (pressed.underWay?.includes(pressed.press + values)) {
       event.preventDefault();
       event.stopImmediatePropagation();
     }
   });
   on("htmx:beforeSend", ({ detail: { xhr, requestConfig } }) => {
-    const request = requests.get(requestConfig);
-    if (!request) return;
-    inFlight.add(request);
-    xhr.addEventListener("readystatechange", () => xhr.readyState === xhr.DONE && settle(request, xhr.status));
+    const ticket = tickets.get(requestConfig);
+    if (!ticket) return;
+    inFlight.add(ticket);
+    xhr.addEventListener("readystatechange", () => xhr.readyState === xhr.DONE && settle(ticket, xhr.status));
   });
   // These two wait for the page's own listeners, which may change the address.
   addEventListener("htmx:configRequest", ({ detail: config }) => {
@@ -226,28 +263,41 @@
     const request = isPress(trigger)
       ? pressInHtmx2(config) + (hxVals.get(config) ?? "")
       : asText(verb, path, [...formData]);
-    requests.set(config, request);
-    config.headers[header] = keyOf(request, originOf(elt, trigger, verb, path, formData));
+    const origin = originOf(elt, trigger, verb, path, formData);
+    tickets.set(config, ticketFor(request, origin, whenPressed.get(trigger)?.get(elt)?.reusable));
+    config.headers[header] = tickets.get(config).key;
     if (!config.useUrlParams) config.parameters[field] = config.headers[header];
   });
   addEventListener("htmx:config:request", (event) => { // htmx 4
     const { ctx } = event.detail, { sourceElement: element, sourceEvent: trigger } = ctx;
-    const { method, action, headers, body } = ctx.request;
+    const { method, action, body } = ctx.request;
     if (!wantsKey(method, action, element)) return;
     const request = isPress(trigger)
       ? pressOf(element, trigger, body) + asText(ctx.vals)
       : asText(method, action, [...body]);
-    if (isPress(trigger) && isRepeat(request, trigger)) return event.preventDefault();
-    requests.set(ctx, request);
-    headers[header] = keyOf(request, originOf(element, trigger, method, action, body));
-    if (method !== "DELETE") body.set(field, headers[header]);
+    const origin = originOf(element, trigger, method, action, body);
+    const reusable = asksForQueueInHtmx4(element) ? failedSoFar() : open;
+    if (reusable === open) {
+      if (isPress(trigger) && isRepeat(request, trigger)) return event.preventDefault();
+      // A repeat that htmx holds back, as behind a dialog, must have the first one's key even after that has succeeded.
+      if (isPress(trigger) || requestsInFlight().includes(request)) tickets.set(ctx, ticketFor(request, origin));
+    }
+    ticketMakers.set(ctx, () => ticketFor(request, origin, reusable));
   });
-  on("htmx:before:request", ({ detail: { ctx } }) => requests.has(ctx) && inFlight.add(requests.get(ctx)));
-  on("htmx:finally:request", ({ detail: { ctx } }) => settle(requests.get(ctx), "text" in ctx && ctx.response?.status));
+  // htmx 4 configures a request before it queues it. Only now is it known what became of those ahead.
+  on("htmx:before:request", ({ detail: { ctx } }) => {
+    if (!ticketMakers.has(ctx)) return;
+    const ticket = remembered(tickets, ctx, ticketMakers.get(ctx));
+    inFlight.add(ticket);
+    ctx.request.headers[header] = ticket.key;
+    ctx.request.body?.set?.(field, ticket.key);
+  });
+  on("htmx:finally:request", ({ detail: { ctx } }) => settle(tickets.get(ctx), "text" in ctx && ctx.response?.status));
 
   // Turbo. A request is not known by its element, since a data-turbo-method link makes a new form for each click.
 
-  const unrendered = new Set();
+  const answers = new WeakMap();
+  const awaitingRender = [];
 
   on("submit", (event) => {
     const attribute = (name) => event.target.getAttribute(name);
@@ -256,24 +306,42 @@
     }
   });
   on("turbo:submit-start", ({ detail: { formSubmission } }) => {
-    const { formElement: form, submitter, fetchRequest: { method, url, headers, body } } = formSubmission;
+    const { formElement: form, submitter, fetchRequest } = formSubmission;
+    const { method, url, headers, body } = fetchRequest;
     if (!wantsKey(method, url, form)) return;
     const fields = [...new FormData(form), [submitter?.name, submitter?.value]];
     const request = asText(method, url, nameOf(form), chosen(fields, form));
-    requests.set(formSubmission, request);
-    headers[header] ??= keyOf(request, originOf(form, { type: "submit" }, method, url, fields));
-    body.set?.(field, headers[header]);
+    if (!headers[header]) {
+      tickets.set(formSubmission, ticketFor(request, originOf(form, { type: "submit" }, method, url, fields)));
+      headers[header] = tickets.get(formSubmission).key;
+    }
+    // For a form with no fields, Turbo's body is the very object that holds the URL's query.
+    if (body === url.searchParams) fetchRequest.body = new URLSearchParams(body);
+    fetchRequest.body.set?.(field, headers[header]);
   });
-  // Turbo enables the button before it shows the answer. A click in between must still get the same key.
-  on("turbo:submit-end", ({ detail: { formSubmission, fetchResponse, success } }) => {
-    if (fetchResponse?.statusCode === 204) settle(requests.get(formSubmission), 204);
-    else if (success) unrendered.add(requests.get(formSubmission));
+  // The copy is made before the page's own listeners can use the body up.
+  on("turbo:before-fetch-response", (event) => {
+    const { fetchResponse } = event.detail;
+    answers.set(fetchResponse, { event, copy: fetchResponse.response.clone() });
+  });
+
+  function willRender({ contentType, isHTML, redirected }, text, isTakenOver) {
+    if (contentType?.startsWith("text/vnd.turbo-stream.html")) return /<turbo-stream[\s>]/i.test(text);
+    return isHTML && text.trim() && (redirected || !isTakenOver); // A page takes a redirect over in order to visit it.
+  }
+
+  // Turbo enables the button before it has read and shown the answer. A click in between must still get the same key.
+  on("turbo:submit-end", async ({ detail: { formSubmission, fetchResponse, success } }) => {
+    if (!success || !tickets.has(formSubmission)) return;
+    const rendered = new Promise((resolve) => awaitingRender.push(resolve));
+    const { event, copy } = answers.get(fetchResponse);
+    const text = await copy.text().catch(() => null);
+    if (text === null) return; // An answer that breaks off is a lost answer.
+    if (willRender(fetchResponse, text, event.defaultPrevented)) await rendered;
+    settle(tickets.get(formSubmission), copy.status);
   });
   for (const type of ["turbo:render", "turbo:frame-render", "turbo:before-stream-render"]) {
-    on(type, () => {
-      for (const request of unrendered) settle(request, 200);
-      unrendered.clear();
-    });
+    on(type, () => awaitingRender.splice(0).forEach((resolve) => resolve()));
   }
 
   // Requests that a script makes.
@@ -294,7 +362,8 @@
       throw new TypeError("idempotentFetch sends only POST, PUT, PATCH and DELETE, to the page's own origin.");
     }
     const call = callOf(request.method, request.url, options.body);
-    if (!request.headers.has(header)) request.headers.set(header, keyOf(call));
+    const ticket = request.headers.has(header) ? null : ticketFor(call);
+    if (ticket) request.headers.set(header, ticket.key);
 
     const deadline = Date.now() + patience * 1000;
     for (let pause = 500;; pause = Math.min(pause * 2, 8000)) {
@@ -302,7 +371,7 @@
       try {
         const response = await fetch(request.clone());
         await response.clone().blob(); // An answer that breaks off is a lost answer.
-        settle(call, response.status);
+        settle(ticket, response.status);
         const retryAfter = response.headers.get("Retry-After");
         wait = Math.max(pause, retryAfter * 1000 || Date.parse(retryAfter) - Date.now() || 0);
         if (!await mayChange(response) || Date.now() + wait > deadline) return response;
@@ -318,9 +387,9 @@
     // A header that the caller sets comes later, and replaces this one.
     globalThis.jQuery?.ajaxPrefilter?.(({ type, url, data }, _, xhr) => {
       if (!wantsKey(type, url)) return;
-      const request = callOf(type, url, data);
-      xhr.setRequestHeader(header, keyOf(request));
-      xhr.always(() => settle(request, xhr.status));
+      const ticket = ticketFor(callOf(type, url, data));
+      xhr.setRequestHeader(header, ticket.key);
+      xhr.always(() => settle(ticket, xhr.status));
     });
   }
   if (document.readyState === "loading") on("DOMContentLoaded", start);
