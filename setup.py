@@ -100,7 +100,7 @@ setup(
     license_files=["LICENSE"],
     packages=find_packages(include=["flask_idem", "flask_idem.*"]),
     package_data={
-        "flask_idem": ["py.typed", "web/browser/static/*.js"],
+        "flask_idem": ["py.typed", "web/browser/static/*.js", "web/browser/static/*.css"],
         "flask_idem.contrib.console": ["static/*.css", "templates/*.html"],
     },
     python_requires=">=3.10",

@@ -11,6 +11,7 @@ from markupsafe import Markup
 from werkzeug.exceptions import HTTPException
 from werkzeug.wrappers import Request
 
+from .assets import RELOADER, STYLE
 from .core.errors import ConfigurationError as ConfigurationError
 from .core.errors import OwnError
 from .core.halts import Halt, halt_in
@@ -75,11 +76,30 @@ REASONS = {
 }
 RETRYABLE = ("in_progress", "store_unavailable")
 
-_PAGE = Markup(
-    '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n<meta name="viewport" content="width=device-width">\n'
-    "<title>{0}</title>\n<h1>{0}</h1>\n<p>{1}</p>\n"
-)
-_LINK = Markup('<p><a href="{}">{}</a></p>\n')
+# htmx drops the head of a page that it swaps in. The colour scheme is there so that it works with the style blocked.
+_PAGE = Markup("""\
+<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<meta name="color-scheme" content="light dark">
+<title>{heading}</title>
+<link rel="stylesheet" href="{style}">{script}
+</head>
+<body>
+<main id="idem-refusal">
+<h1>{heading}</h1>
+<p id="idem-advice">{advice}</p>{waiting}
+<p><a href="{url}">{label}</a></p>
+</main>
+</body>
+</html>
+""")
+_RELOADER = Markup('\n<script src="{}" data-retry-after="{}"></script>')
+_WAITING = Markup('\n<p id="idem-waiting" hidden>Please wait. This page checks again by itself.</p>')
+# A reload would not resend a form that htmx or Turbo sent, and would forget its key.
+_SEND_AGAIN = "Please wait a moment, then send the same form again. If you reload, first check whether it went through."
 
 
 class KeyStateError(ValueError):
@@ -102,6 +122,8 @@ class IdempotencyError(OwnError, HTTPException):
 
     #: Where the first answer redirected, for a form that was changed and sent again.
     location: str | None = None
+    #: The request's own key guards its view, so a page may send it again unasked.
+    is_safe_to_resend = False
 
     def __init__(self, reason: str, detail: str | None = None, status: int | None = None) -> None:
         super().__init__(detail or REASONS[reason].detail)
@@ -116,16 +138,26 @@ class IdempotencyError(OwnError, HTTPException):
 
     def get_body(self, environ: Any = None, scope: Any = None) -> str:
         if is_browser(environ):
-            reason = REASONS[self.reason]
-            page = _PAGE.format(reason.heading, reason.advice)
-            if self.location:
-                return page + _LINK.format(self.location, "See what happened to it")
-            # A link to the form would give it a new key, and invite a visitor to pay twice.
-            root = Request(environ, populate_request=False, shallow=True).script_root
-            return page + _LINK.format(f"{quote(root)}/", "Go to the home page")
+            return self._page(environ)
         kind = f"{self.docs_url}#{self.reason}" if self.docs_url else "about:blank"
         problem = {"type": kind, "title": self.name, "status": self.code, "detail": self.description}
         return msgspec.json.encode({**problem, "reason": self.reason}).decode() + "\n"
+
+    def _page(self, environ: Any) -> str:
+        reason = REASONS[self.reason]
+        root = Request(environ, populate_request=False, shallow=True).script_root
+        is_navigation = _is_navigation(environ)
+        reloads = self.reason == "in_progress" and self.is_safe_to_resend and is_navigation
+        return _PAGE.format(
+            heading=reason.heading,
+            advice=_SEND_AGAIN if self.reason in RETRYABLE and not is_navigation else reason.advice,
+            style=STYLE.url(root),
+            script=_RELOADER.format(RELOADER.url(root), self.retry_after or 1) if reloads else "",
+            waiting=_WAITING if reloads else "",
+            # A link to the form would give it a new key, and invite a visitor to pay twice.
+            url=self.location or f"{quote(root)}/",
+            label="See what happened to it" if self.location else "Go to the home page",
+        )
 
     def get_headers(self, environ: Any = None, scope: Any = None) -> list[tuple[str, str]]:
         headers = super().get_headers(environ, scope) if is_browser(environ) else [("Content-Type", PROBLEM_JSON)]
@@ -194,3 +226,10 @@ def refusal_in(error: BaseException | None) -> IdempotencyError | None:
 def is_browser(environ: Any) -> bool:
     accepted = Request(environ or {}, populate_request=False, shallow=True).accept_mimetypes
     return accepted["text/html"] > max(accepted["application/json"], accepted[PROBLEM_JSON])
+
+
+def _is_navigation(environ: Any) -> bool:
+    """Whether the browser itself sent the request, and no script did. Plain HTTP has no ``Sec-Fetch-Mode``."""
+    sent = dict(environ.items())  # A look-up in the environ itself would count as a header that a retry must match.
+    by_script = sent.keys() & {"HTTP_HX_REQUEST", "HTTP_X_TURBO_REQUEST_ID", "HTTP_X_REQUESTED_WITH"}
+    return bool(sent.get("HTTP_SEC_FETCH_MODE", "" if by_script else "navigate") == "navigate")

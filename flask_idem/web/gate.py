@@ -264,6 +264,8 @@ class Gate(NoRepr):
             # Saving this session could undo the first request's changes. It is now saved only if the app's handler
             # of refusals changes it.
             incoming.session.live.modified = False
+        is_claimed = self._reporter.id is not None and (self._attempt is not None or self._phase is not RUNNING)
+        refusal.is_safe_to_resend = is_claimed and self._route.plan.is_enforced
         self._answer_with(answers.render(self._route.app, incoming.request, refusal))
 
     def _answer_with(self, response: Response) -> None:

@@ -18,6 +18,7 @@ from typing import Any
 import flask
 from flask import Flask, Request, Response
 
+from ..assets import FOLDER
 from ..core.errors import ConfigurationError
 from ..core.outages import summarise
 from ..current import GATE, HANDLES_HALTS, RUN, attach_gate, get_request, writes_of_request
@@ -25,7 +26,7 @@ from ..errors import IdempotencyError, refusal_in
 from ..runtime.reporter import Reporter
 from ..stores.base import StoreError
 from ..stores.watching import watch_writes
-from .browser.script import SCRIPT_PATH, script_for
+from .browser.script import asset_for
 from .declaring.guards import NOT_DISPATCHED
 from .declaring.startup import WebRuntime
 from .gate import Gate, gate_of
@@ -56,8 +57,8 @@ def wrap_app(app: Flask, runtime: WebRuntime) -> None:
 
 
 def _serve(runtime: WebRuntime, app: Callable[..., Any], environ: dict[str, Any], start_response: Any) -> Any:
-    if environ.get("PATH_INFO", "").endswith(SCRIPT_PATH) and (script := script_for(environ)):
-        return script(environ, start_response)
+    if FOLDER in environ.get("PATH_INFO", "") and (asset := asset_for(environ)):
+        return asset(environ, start_response)
     slot: list[Gate | None] = []
     environ[_SLOT] = slot
     held = wsgi.HeldStart(start_response) if runtime.may_commit else None

@@ -17,16 +17,18 @@ from flask_sqlalchemy import SQLAlchemy
 from gevent import pywsgi, sleep
 from jinja2 import DictLoader
 from selenium.webdriver import Keys
+from werkzeug.exceptions import NotFound
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from wtforms import HiddenField
 from wtforms.validators import Regexp
 
-from flask_idem import from_form, idempotent
+from flask_idem import from_form, idempotent, step
 from tests.integrations.apps import make_app, serving
 from tests.support.fixtures import needing_programs
 from tests.support.processes import wait_until
 from tests.support.programs import MissingProgram
 
-from .chromium import STRICT, Chromium, Network
+from .chromium import CLICK_TWICE, STRICT, Chromium, Network
 from .visitors import SESSIONS, bare_site, make_site, page
 
 pytestmark = pytest.mark.browser
@@ -744,8 +746,9 @@ def test_a_turbo_answer_that_the_page_takes_over_ends_its_key(browser, open_turb
 def test_a_turbo_answer_that_breaks_off_keeps_its_key_whatever_is_shown_next(browser, open_turbo):
     site = open_turbo(IN_FRAME)
     site.after_request_funcs[None].append(
-        lambda response: response.headers.update({"Content-Length": 9999} if len(site.network.posts) == 1 else {})
-        or response
+        lambda response: (
+            response.headers.update({"Content-Length": 9999} if len(site.network.posts) == 1 else {}) or response
+        )
     )
     browser.execute_script(COUNT_READ)
     press(browser, "button")
@@ -788,6 +791,99 @@ def test_turbo_adds_no_key_to_a_form_that_opts_out(browser, open_turbo):
     site = open_turbo(f"<div data-no-idempotency>{FORM % ''}</div>")
     press(browser, "button")
     assert site.network.posts == [(None, None)]
+
+
+# The page for a form that is still being handled
+
+OWN_FILES = f"{STRICT}; style-src 'self'"
+SAYS_RELOAD = "document.readyState === 'complete' && document.body.innerText.includes('then reload this page')"
+RELOADS = "performance.getEntriesByType('navigation')[0].type === 'reload'"
+
+
+def pending_site(body=FORM % "", declare=idempotent(key=from_form(), resumable=True), key=None):  # noqa: B008
+    """Its /order calls a workflow, which is pending until ``site.is_up``."""
+    site = site_with(body.replace("/save", "order"))
+    site.is_up = False
+
+    @step(repeatable=True)
+    def charge():
+        if not site.is_up:
+            raise ConnectionError("The provider is down.")
+        site.runs.append("charge")
+
+    checkout = site.idem.workflow("checkout", key=key)(lambda: charge())
+    site.post("/order", endpoint="order")(declare(lambda: checkout() or "<h1 id=paid>Paid</h1>"))
+    return site
+
+
+@pytest.mark.parametrize("root", ["", "/my shop"])
+def test_the_page_brings_a_visitor_to_a_pending_workflows_answer(browser, serve, root):
+    site = serve(pending_site(), OWN_FILES)
+    site.wsgi_app = DispatcherMiddleware(NotFound(), {root: site.wsgi_app})
+    browser.get(f"{site.url}{root}/page")
+    browser.send(text="tea")
+    browser.wait_for(f"{RELOADS} && document.body.innerText.includes('checks again by itself')")
+    browser.wait_for("getComputedStyle(document.querySelector('main')).maxWidth !== 'none'")
+    site.is_up = True
+    browser.one("#paid")
+    assert (site.runs, len(set(site.network.posts))) == (["charge"], 1)
+
+
+def test_the_page_brings_a_second_click_to_the_first_ones_answer(browser, serve):
+    site = site_with(FORM.replace("/save", "/slow") % "")
+    site.post("/slow", endpoint="slow")(
+        idempotent(key=from_form(), wait=0)(lambda: site.runs.append("slow") or "<h1 id=paid>Paid</h1>")
+    )
+    browser.get(f"{serve(site).url}/page")
+    with site.network.holding(until_posts=4):
+        browser.execute_script(CLICK_TWICE, "button")
+        browser.one("#paid")
+    assert (site.runs, len(set(site.network.posts))) == (["slow"], 1)
+
+
+def test_after_two_minutes_the_page_says_to_reload(browser, serve):
+    site = serve(pending_site())
+    browser.get(f"{site.url}/page")
+    browser.send()
+    age = "sessionStorage[`flask-idem waiting ${location.href}`] = Date.now() - 120000"
+    browser.wait_for(age)
+    browser.wait_for(f"{SAYS_RELOAD} && !sessionStorage[`flask-idem waiting ${{location.href}}`]")
+    site.is_up = True
+    browser.refresh()
+    assert (browser.one("#paid").text, site.runs) == ("Paid", ["charge"])
+
+
+def test_a_page_whose_script_is_blocked_says_to_reload(browser, serve):
+    site = serve(pending_site(FORM % "{{ idempotency_field() }}"), "default-src 'none'")
+    browser.get(f"{site.url}/page")
+    browser.send()
+    assert browser.wait_for(SAYS_RELOAD)
+    assert "by itself" not in browser.one("body").text
+
+
+def test_the_page_never_resends_to_a_view_that_no_key_guards(browser, serve):
+    site = serve(pending_site(declare=lambda view: view, key=lambda: "order-1"))
+    browser.get(f"{site.url}/page")
+    browser.send()
+    assert browser.wait_for(SAYS_RELOAD)
+    assert not browser.execute_script("return document.scripts.length")
+
+
+@pytest.mark.parametrize(
+    ("package", "script", "form"),
+    [
+        ("htmx.org", "htmx.min.js", FORM.replace("method=POST action", "hx-target=body hx-post")),
+        ("@hotwired/turbo", "turbo.es2017-umd.js", FORM),
+    ],
+    ids=["htmx 4", "Turbo"],
+)
+def test_a_page_that_is_swapped_in_neither_reloads_nor_says_to(browser, serve, package, script, form):
+    site, path = pending_site("<script src=/library.js></script>" + form % ""), installed(package, script)
+    site.get("/library.js", endpoint="library")(lambda: send_file(path))
+    browser.get(f"{serve(site).url}/page")
+    browser.one("button").click()
+    browser.wait_for("document.body.innerText.includes('send the same form again')")
+    assert "reloader" not in browser.page_source
 
 
 # idempotentFetch

@@ -7,6 +7,7 @@ from uuid import uuid4
 import pytest
 from flask import Flask, abort, redirect, render_template_string, request
 from freezegun import freeze_time
+from markupsafe import Markup
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.middleware.proxy_fix import ProxyFix
 
@@ -143,7 +144,7 @@ def test_the_link_is_only_for_whoever_sent_the_first_form(difference):
         other.environ_base["REMOTE_ADDR" if difference == "address" else "HTTP_USER_AGENT"] = "192.0.2.9"
     site.test_client().post("/checkout", data={"idempotency_key": key, "address": "a"})
     refused = other.post("/checkout", data={"idempotency_key": key, "address": "b"}, headers=BROWSER)
-    assert (refused.status_code, re.findall('href="(.*)"', refused.text)) == (422, ["/"])
+    assert (refused.status_code, re.findall('<a href="(.*)"', refused.text)) == (422, ["/"])
 
 
 @pytest.mark.parametrize("reason", REASONS)
@@ -172,7 +173,7 @@ def test_the_link_is_never_code(location, link):
     app.post("/orders")(idempotent(lambda: redirect(location)))
     post(app, data={"item": "tea"})
     refused = post(app, data={"item": "cocoa"}, headers=BROWSER)
-    assert (refused.status_code, re.findall('href="([^%].*)"', refused.text)) == (422, link)
+    assert (refused.status_code, re.findall('<a href="([^%].*)"', refused.text)) == (422, link)
 
 
 @pytest.mark.parametrize("reason", REASONS)
@@ -181,7 +182,7 @@ def test_no_page_speaks_to_the_developer(reason):
         {"HTTP_ACCEPT": "text/html", "REQUEST_METHOD": "GET"}
     )
     assert page.mimetype == "text/html"
-    assert not re.search("idem|key|scope|header|request|store", page.get_data(as_text=True), re.IGNORECASE)
+    assert not re.search("idem|key|scope|header|request|store", Markup(page.text).striptags(), re.IGNORECASE)
 
 
 def test_the_developers_advice_goes_to_the_log(caplog):
