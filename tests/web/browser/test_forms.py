@@ -182,7 +182,8 @@ def test_no_page_speaks_to_the_developer(reason):
         {"HTTP_ACCEPT": "text/html", "REQUEST_METHOD": "GET"}
     )
     assert page.mimetype == "text/html"
-    assert not re.search("idem|key|scope|header|request|store", Markup(page.text).striptags(), re.IGNORECASE)
+    text = Markup(page.get_data(as_text=True)).striptags()
+    assert not re.search("idem|key|scope|header|request|store", text, re.IGNORECASE)
 
 
 def test_the_developers_advice_goes_to_the_log(caplog):
