@@ -22,6 +22,14 @@ def test_a_retry_finishes_the_booking(load):
     assert (len(page.charges), page.receipts) == (1, ["ch_1"])
 
 
+def test_a_resumer_finishes_the_order(load):
+    page = load("workflows.md")
+    with crash(page.app, "inside", step="charge"):
+        post(page.app, "/orders", item="tea")
+    assert [key.state for key in page.idem.resume(now=True)] == ["done"]
+    assert (post(page.app, "/orders", item="tea").json, len(page.charges)) == ({"state": "shipped"}, 1)
+
+
 def test_a_transaction_saves_one_order_despite_a_crash(load):
     page = load("transactions.md")
     with page.app.app_context():
