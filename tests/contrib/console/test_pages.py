@@ -9,7 +9,7 @@ import pytest
 from example_app import create_app, database
 from flask_idem import CAUSES, Operations
 from flask_idem.contrib.console import wording
-from flask_idem.testing import store_down
+from flask_idem.testing import crash, store_down
 
 from .desk import OWN_PAGE, Desk
 
@@ -164,3 +164,13 @@ def test_the_log_says_who_acted(desk, caplog):
     item = desk.unknown()
     desk.act("release", item)
     assert f"'ann' chose 'Release' for {item.id} in the console." in caplog.messages
+
+
+def test_a_workflow_that_a_resumer_will_finish_is_shown_as_pending(desk):
+    with crash(desk.app, "inside", "deliver"):
+        desk.call("pending")
+    stuck = desk.cut_off("stuck")
+    assert "badge pending" in desk.get(f"/keys/{desk.item('pending').id}").text
+    page = desk.get(f"/keys/{stuck.id}").text
+    assert "badge pending" not in page
+    assert page.count(">cut off</span>") == 1
