@@ -264,8 +264,11 @@ class Gate(NoRepr):
             # Saving this session could undo the first request's changes. It is now saved only if the app's handler
             # of refusals changes it.
             incoming.session.live.modified = False
-        is_claimed = self._reporter.id is not None and (self._attempt is not None or self._phase is not RUNNING)
-        refusal.is_safe_to_resend = is_claimed and self._route.plan.is_enforced
+        plan = self._route.plan
+        is_guarded = self._reporter.id is not None and plan.is_enforced and not plan.policy.fail_open
+        # Once the view has run, a resend would run it again or meet an unknown key, unless it is resumable.
+        may_carry_on = self._phase is not RUNNING or (self._attempt is not None and plan.policy.resumable)
+        refusal.is_safe_to_resend = is_guarded and may_carry_on
         self._answer_with(answers.render(self._route.app, incoming.request, refusal))
 
     def _answer_with(self, response: Response) -> None:

@@ -22,7 +22,7 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from wtforms import HiddenField
 from wtforms.validators import Regexp
 
-from flask_idem import from_form, idempotent, step
+from flask_idem import IdempotencyError, from_form, idempotent, step
 from tests.integrations.apps import make_app, serving
 from tests.support.fixtures import needing_programs
 from tests.support.processes import wait_until
@@ -633,6 +633,25 @@ def test_a_second_click_counts_only_where_htmx_sees_a_queue(browser, open_list, 
     assert site.runs == ["+1"] * clicks + ["last"]
 
 
+@pytest.mark.parametrize(
+    ("parent", "own"),
+    [
+        ("hx-sync='ul:queue all' hx-sync:inherited='ul:queue all'", ""),
+        ("", "hx-sync='this:queue first'"),
+        ("", "hx-sync='this:queue last'"),
+    ],
+    ids=["inherited", "first", "last"],
+)
+def test_a_form_is_sent_twice_only_under_a_queue_all_of_its_own(browser, open_list, parent, own):
+    site = open_list(body=LIST.replace("<form", f"<div {parent}><form {own}").replace("</form>", "</form></div>"))
+    browser.fill(text="pay")
+    tap(browser, site, "#add", 2)
+    browser.wait_for(f"ended >= 1 && {SETTLED}")
+    browser.one("#more").click()
+    browser.wait_for(f"document.querySelector('ul').textContent.includes('+1') && {SETTLED}")
+    assert site.runs == ["pay", "+1"]
+
+
 def test_a_queued_on_off_on_ends_on(browser, open_list):
     """htmx 2 reads a control only as its request leaves the queue."""
     box = "<input type=checkbox id=box name=text hx-post=/add hx-sync='this:queue all' hx-swap=none>"
@@ -853,6 +872,20 @@ def test_after_two_minutes_the_page_says_to_reload(browser, serve):
     assert (browser.one("#paid").text, site.runs) == ("Paid", ["charge"])
 
 
+@pytest.mark.parametrize("browser", [False], indirect=True)
+def test_a_page_that_comes_back_from_the_history_never_resends(browser, serve):
+    """That may be days later, when the key has expired."""
+    site = serve(pending_site())
+    site.register_error_handler(IdempotencyError, lambda error: setattr(error, "retry_after", 100) or error)
+    browser.get(f"{site.url}/page")
+    browser.send()
+    browser.wait_for("document.body.innerText.includes('checks again by itself')")
+    browser.get(f"{site.url}/page")
+    browser.back()
+    browser.wait_for("document.readyState === 'complete' && document.getElementById('idem-waiting')")
+    assert "by itself" not in browser.one("body").text
+
+
 def test_a_page_whose_script_is_blocked_says_to_reload(browser, serve):
     site = serve(pending_site(FORM % "{{ idempotency_field() }}"), "default-src 'none'")
     browser.get(f"{site.url}/page")
@@ -861,8 +894,17 @@ def test_a_page_whose_script_is_blocked_says_to_reload(browser, serve):
     assert "by itself" not in browser.one("body").text
 
 
-def test_the_page_never_resends_to_a_view_that_no_key_guards(browser, serve):
-    site = serve(pending_site(declare=lambda view: view, key=lambda: "order-1"))
+@pytest.mark.parametrize(
+    "declare",
+    [
+        lambda view: view,
+        idempotent(key=from_form(), resumable=True, fail_open=True),
+        idempotent(key=from_form(), on_error="release"),
+    ],
+    ids=["not covered", "fail_open", "not resumable"],
+)
+def test_the_page_never_resends_to_a_view_that_could_run_twice(browser, serve, declare):
+    site = serve(pending_site(declare=declare, key=lambda: "order-1"))
     browser.get(f"{site.url}/page")
     browser.send()
     assert browser.wait_for(SAYS_RELOAD)

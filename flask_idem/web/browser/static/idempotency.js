@@ -190,6 +190,10 @@
   const isQueue = (sync) => /(^|:)\s*queue( (first|last|all))?\s*$/.test(sync);
   const hx = (element, name) => element.getAttribute(`hx-${name}`) ?? element.getAttribute(`data-hx-${name}`);
 
+  // A form may be a payment. A queue around it, or one that spells out htmx's default, doesn't ask to send it twice.
+  const asksForQueue = (element, trigger, inThisHtmx) =>
+    trigger?.type === "submit" ? /(^|:)\s*queue all\s*$/.test(hx(element, "sync")) : inThisHtmx(element, trigger);
+
   // To see a queue where htmx sees none would run a double click twice, so these follow each version's inheritance.
   function asksForQueueInHtmx2(element, trigger) {
     const namesSync = (list) => /^\*$|(^| )hx-sync( |$)/.test(list);
@@ -229,7 +233,7 @@
     // A queued request comes here again as it leaves the queue. What counts is how things stood at the click.
     const byElement = remembered(whenPressed, trigger, () => new Map());
     const { press } = remembered(byElement, elt, () => {
-      if (asksForQueueInHtmx2(elt, trigger)) return { reusable: failedSoFar() };
+      if (asksForQueue(elt, trigger, asksForQueueInHtmx2)) return { reusable: failedSoFar() };
       return isPress(trigger) ? { press: pressInHtmx2(event.detail), underWay: requestsInFlight() } : {};
     });
     if (press && isRepeat(pressInHtmx2(event.detail), trigger)) {
@@ -276,7 +280,7 @@
       ? pressOf(element, trigger, body) + asText(ctx.vals)
       : asText(method, action, [...body]);
     const origin = originOf(element, trigger, method, action, body);
-    const reusable = asksForQueueInHtmx4(element) ? failedSoFar() : open;
+    const reusable = asksForQueue(element, trigger, asksForQueueInHtmx4) ? failedSoFar() : open;
     if (reusable === open) {
       if (isPress(trigger) && isRepeat(request, trigger)) return event.preventDefault();
       // A repeat that htmx holds back, as behind a dialog, must have the first one's key even after that has succeeded.

@@ -7,6 +7,8 @@
   // If a script has put this page into another, a reload would fetch that one, and forget the form's key.
   const [navigation] = performance.getEntriesByType("navigation");
   if (document.readyState !== "loading" || (navigation?.responseStatus ?? 409) !== 409) return;
+  // Back or a restored tab may bring this page from the cache days later, when the key has expired.
+  if (navigation?.type === "back_forward") return;
 
   // This is not kept in history.state, since replaceState turns the next reload into a GET.
   const name = `flask-idem waiting ${location.href}`;
