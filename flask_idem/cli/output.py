@@ -42,7 +42,12 @@ def next_commands(item: Item) -> str:
         "settle": f"to end it, with an answer:   flask idem settle {id} --body FILE",
     }
     lines = [printable(f"  {command}") for action, command in commands.items() if action in item.actions]
-    return "\n".join(["Next:", *lines]) if lines and item.cause else ""
+    advice = []
+    if key.cause == "misfit":
+        advice.append("  Roll back or fix the code, and check it with: flask idem resume --dry-run")
+    if key.failure_was_seen:
+        advice.append("  Its caller saw it fail, and may have ordered again. Check with them before you let it go on.")
+    return "\n".join(["Next:", *advice, *lines]) if lines and item.cause else ""
 
 
 def report(data: object, text: str, as_json: bool) -> None:

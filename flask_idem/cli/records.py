@@ -14,7 +14,7 @@ from werkzeug.datastructures import Headers
 from ..functions.calls import METHOD
 from ..operations.finding import MISSING
 from ..operations.operations import Operations
-from ..operations.records import Item
+from ..operations.records import Item, KeyRecord
 from ..web.declaring.startup import WebRuntime
 from .group import command
 from .output import as_lines, as_row, next_commands, print_array, print_table, report, row_of_item
@@ -53,7 +53,8 @@ def show_command(runtime: WebRuntime, id: str, labels: Sequence[str], as_json: b
         each.id: as_row(each) | {"derived_keys": {name: each.derive_key(name) for name in labels}} for each in item.keys
     }
     others = [row for each, row in rows.items() if each != key.id]
-    text = "\n\n".join([*map(as_lines, rows.values()), *filter(None, [next_commands(item)])])
+    blocks = [f"{_kind_of(each)}\n{as_lines(rows[each.id])}" for each in item.keys]
+    text = "\n\n".join([*blocks, *filter(None, [next_commands(item)])])
     report(rows[key.id] | {"related": others}, text, as_json)
 
 
@@ -109,11 +110,15 @@ def release_command(runtime: WebRuntime, force: bool, as_json: bool, **choice: A
     selection.act("released", partial(selection.operations.release, force=force), as_json, starts_again=True)
 
 
+def _kind_of(key: KeyRecord) -> str:
+    return "Workflow" if key.is_workflow else "Function" if key.method == METHOD else "Request"
+
+
 def _parsed(data: bytes) -> object:
     try:
         return json.loads(data) if data else None
     except (ValueError, RecursionError) as error:
-        message = f"The body is not JSON ({error}). Fix it or, for a view, give its Content-Type."
+        message = f"The body is not JSON ({error}). Put text in double quotes or, for a view, give its Content-Type."
         raise click.ClickException(message) from None
 
 

@@ -112,7 +112,8 @@ class Operator:
         if found.state in ("done", "unreadable"):
             raise KeyStateError(f"Only an unknown key can be settled, and it is {found.state}.")
         if step is None:
-            raise KeyStateError(f"No step {name!r} was cut off. These were: {[step.name for _, step in cut_off]}")
+            others = [step.name for found, step in cut_off if not found.workflow_behind(step)]
+            raise KeyStateError(f"No step {name!r} was cut off. These were: {others}")
         if (workflow := found.workflow_behind(step)) and workflow.is_open_workflow:
             raise KeyStateError(
                 f"That step is a workflow, which could still be resumed. Settle {workflow.name} itself."

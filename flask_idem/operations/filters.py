@@ -23,7 +23,7 @@ class Filter:
     path: str | None = None
     notes: Mapping[str, object] = field(default_factory=dict)
     key: str | None = None
-    #: A part of its key, its path or a note's value, in any letter case.
+    #: A part of its key, its path or a note as ``name=value``, in any letter case.
     text: str | None = None
     #: It is not done.
     unfinished: bool = False
@@ -62,7 +62,7 @@ class Filter:
             self.path in (None, record.path)
             and (self.key is None or self._has_key(found))
             and all(name in notes and _is_same(notes[name], value) for name, value in self.notes.items())
-            and (self.text is None or _mentions(self.text, record.key, record.path, *notes.values()))
+            and (self.text is None or _mentions(self.text, record.key, record.path, *_spelt_out(notes)))
             and (self.stuck is None or self.stuck == (found.why_stuck is not None))
             and (self.state is None or self.state == state_of(found))
         )
@@ -71,6 +71,10 @@ class Filter:
 def _is_same(noted: object, wanted: object) -> bool:
     """A number may be asked for as text, as on a command line, and a UUID was noted as text."""
     return noted == wanted or str(noted) == str(wanted)
+
+
+def _spelt_out(notes: Mapping[str, object]) -> list[str]:
+    return [f"{name}={value}" for name, value in notes.items()]
 
 
 def _mentions(text: str, *values: object) -> bool:

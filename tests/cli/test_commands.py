@@ -301,7 +301,7 @@ def test_show_describes_a_key_but_not_its_response(app):
     row = read(app, "show", app.ids["done"])
     assert row.items() >= {"key": "done", "state": "done", "status": 201, "attempt": 1, "encrypted": True}.items()
     text = run(app, "show", app.ids["done"].removeprefix("idem:").upper()).stdout
-    assert [line.split()[0] for line in text.splitlines()] == list(row)[:-1]
+    assert [line.split()[0] for line in text.splitlines()] == ["Request", *list(row)[:-1]]
     assert "card 4242" not in text + json.dumps(row)
 
 

@@ -194,3 +194,10 @@ def test_a_failed_workflows_teardown_is_given_its_exception(market):
     with market.app.app_context(), suppress(ZeroDivisionError):
         connect(1)
     assert errors == [ZeroDivisionError]
+
+
+def test_going_on_from_a_step_that_may_have_taken_effect_is_logged(market, caplog):
+    market.sale(retry_for=None)
+    market.down.add("pay_out")
+    assert market.sell(7) == "refunded"
+    assert caplog.text.count("goes on after the step 'pay_out' raised") == 1

@@ -25,6 +25,7 @@ from . import pages
 
 logger = logging.getLogger("flask_idem")
 
+_GOES_ON = "%s goes on after the step %r raised. That step may have taken effect, and will not run again."
 _DROPPED = "%s saved the failure of the step %r without its %s, which a later attempt's handler will not find."
 
 
@@ -153,6 +154,8 @@ class StepLog:
             index, (outcome, dropped) = self._acted_on.popitem()
             self.cut_off.discard(index)
             self.put(outcome)
+            if outcome.state == "failed" and not outcome.did_nothing:
+                logger.warning(_GOES_ON, str(self._claim.listener), outcome.name)
             if dropped:
                 logger.warning(_DROPPED, str(self._claim.listener), outcome.name, ", ".join(map(repr, dropped)))
 

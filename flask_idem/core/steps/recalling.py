@@ -25,7 +25,10 @@ def check_same_call(step: StepCall, known: Step) -> None:
     run = step.run
     this = step.started
     if known.name != this.name:
-        fix = f"{PATCH_IT} If the step was only renamed, give it its old name: @step(name={known.name!r})."
+        fix = (
+            f"{PATCH_IT} If {known.name!r} went out without a patch, also pass adds={known.name!r}."
+            f" If the step was only renamed, give it its old name: @step(name={known.name!r})."
+        )
         run.stop(Misfit(f"An earlier attempt took the step {known.name!r} where this one takes {this.name!r}.", fix))
     if run.is_cleared and known.state == "started":
         return

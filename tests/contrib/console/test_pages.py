@@ -174,3 +174,8 @@ def test_a_workflow_that_a_resumer_will_finish_is_shown_as_pending(desk):
     page = desk.get(f"/keys/{stuck.id}").text
     assert "badge pending" not in page
     assert page.count(">cut off</span>") == 1
+
+
+def test_a_search_takes_a_note_as_the_command_line_does(desk):
+    desk.unknown("a8", order="7"), desk.unknown("b", order="8"), desk.unknown("c", order="81")
+    assert sorted(listed(desk.get("/search?q=order=8").text)) == ["b", "c"]
