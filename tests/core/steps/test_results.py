@@ -380,7 +380,9 @@ def dataclass_of(required, optional):
 
 def attrs_class_of(required, optional):
     defaults = {name: attrs.field(factory=list) for name in optional}
-    return attrs.make_class("Order", {name: attrs.field() for name in required} | defaults)
+    fields = {name: attrs.field() for name in required} | defaults
+    # Before 0.23, msgspec takes no attrs field that lacks an annotation.
+    return attrs.define(type("Order", (), {"__annotations__": dict.fromkeys(fields, Any), **fields}))
 
 
 def struct_of(required, optional):
