@@ -54,6 +54,7 @@ def stop_keeper():
 def idle_keeper(monkeypatch):
     """Its thread never starts. One that wakes during a request holds on to that request for a moment."""
     monkeypatch.setattr(keeper.Keeper, "start", lambda self: None)
+    stop_keeper()  # One may have started while the fixtures before this were set up.
 
 
 @pytest.fixture(scope="session")
