@@ -52,9 +52,9 @@ def stop_keeper():
 
 @pytest.fixture
 def idle_keeper(monkeypatch):
-    """Its thread never starts. One that wakes during a request holds on to that request for a moment."""
+    """No keeper thread runs. A running keeper renews leases, and holds on to a request for a moment when it wakes."""
     monkeypatch.setattr(keeper.Keeper, "start", lambda self: None)
-    stop_keeper()  # One may have started while the fixtures before this were set up.
+    stop_keeper()  # A keeper may have started while earlier fixtures were set up.
 
 
 @pytest.fixture(scope="session")
