@@ -701,6 +701,15 @@ def test_an_unset_store_serves_only_development(make, tmp_path, allowed):
             ship(1)
 
 
+def test_it_uses_an_app_that_the_worker_made_and_did_not_keep():
+    idem = Idempotency(store="memory://")
+    ship = idem.once("ship")(lambda order: current_app.name)
+    idem.init_app(Flask("worker"))
+    gc.collect()
+    assert ship(1) == "worker"
+    assert [key.state for key in idem.keys(None)] == ["done"]
+
+
 def test_with_several_apps_it_uses_the_current_one():
     idem, apps = Idempotency(store="memory://"), [Flask("a"), Flask("b")]
     ship = idem.once("ship")(lambda order: current_app.name)

@@ -35,6 +35,8 @@ class Apps:
         self._functions = functions
         #: An ordered set, oldest first.
         self._runtimes: WeakKeyDictionary[WebRuntime, None] = WeakKeyDictionary()
+        #: Keeps the newest app alive, since a worker may call its factory and drop the result.
+        self._newest: WebRuntime | None = None
         #: What no app could take. It becomes the next app's own.
         self._waiting: Registrations = {}
         #: What later apps inherit.
@@ -49,10 +51,11 @@ class Apps:
             logger.error(_NO_INIT_APP)
 
     def add(self, app: Flask, options: Mapping[str, Any]) -> WebRuntime:
-        for newest in list(self._runtimes)[-1:]:
-            # The same code, registered again, is a factory at work on this app. Other code may be meant for either.
-            if all(_code_of(_own(newest.app).get(what)) is _code_of(new) for what, new in self._waiting.items()):
-                newest.unclaimed = None
+        newest = self._newest
+        waiting = self._waiting.items()
+        # The same code, registered again, is a factory at work on this app. Other code may be meant for either.
+        if newest and all(_code_of(_own(newest.app).get(what)) is _code_of(new) for what, new in waiting):
+            newest.unclaimed = None
         keywords = {f"@idem.{name}": options[name] for name in ("scope", "recover") if name in options}
         own = app.extensions[_OWN] = self._waiting | _own(app) | keywords
         self._waiting = {}
@@ -61,6 +64,7 @@ class Apps:
         for what, value in (self._latest | self._latest_by_name[app.name] | own).items():
             _give(runtime, what, value)
         self._runtimes[runtime] = None
+        self._newest = runtime
         return runtime
 
     def current(self) -> WebRuntime:
@@ -78,7 +82,7 @@ class Apps:
         if has_app_context() and self._register_for_current_app(what, value):
             return
         lacking = [runtime for runtime in self._runtimes if what not in _own(runtime.app)]
-        newest = next(reversed(list(self._runtimes)), None)
+        newest = self._newest
         if newest in lacking:
             _require_not_serving(newest, what)
         else:
