@@ -128,10 +128,20 @@ def _before_statement(connection: Any, cursor: Any, statement: str, *details: An
 def _on_statement(connection: Any, cursor: Any, statement: str, *details: Any) -> None:
     for watch in _watching():
         if (watch.in_view or watch.sessions) and _is_write(statement):
-            if connection._is_autocommit_isolation() or _COMMITS.search(statement):
+            if _is_outside_transaction(connection) or _COMMITS.search(statement):
                 watch.seen += watch.counting
             else:
                 watch.written.add(connection)
+
+
+def _is_outside_transaction(connection: Any) -> bool:
+    """Whether the statement that has just run needs no commit."""
+    raw = connection.connection.dbapi_connection
+    # sqlite3 begins no transaction for a WITH, and MySQL Connector would send a query to read its autocommit.
+    if hasattr(raw, "in_transaction"):
+        return not raw.in_transaction
+    # The app may use a driver that only SQLAlchemy knows how to ask.
+    return is_in_autocommit(connection) or connection._is_autocommit_isolation()
 
 
 def _is_write(statement: str) -> bool:
