@@ -128,20 +128,30 @@ def _before_statement(connection: Any, cursor: Any, statement: str, *details: An
 def _on_statement(connection: Any, cursor: Any, statement: str, *details: Any) -> None:
     for watch in _watching():
         if (watch.in_view or watch.sessions) and _is_write(statement):
-            if _is_outside_transaction(connection) or _COMMITS.search(statement):
+            if _needs_no_commit(connection) or _COMMITS.search(statement):
                 watch.seen += watch.counting
             else:
                 watch.written.add(connection)
+        if connection in watch.written and _has_sqlite_committed(connection, statement):
+            watch.seen += watch.counting
 
 
-def _is_outside_transaction(connection: Any) -> bool:
-    """Whether the statement that has just run needs no commit."""
-    raw = connection.connection.dbapi_connection
-    # sqlite3 begins no transaction for a WITH, and MySQL Connector would send a query to read its autocommit.
-    if hasattr(raw, "in_transaction"):
-        return not raw.in_transaction
-    # The app may use a driver that only SQLAlchemy knows how to ask.
-    return is_in_autocommit(connection) or connection._is_autocommit_isolation()
+def _needs_no_commit(connection: Any) -> bool:
+    """For a write that has just run."""
+    if connection._is_autocommit_isolation():  # The app may use a driver that only SQLAlchemy knows how to ask.
+        return True
+    if connection.dialect.driver == "mysqlconnector":  # Reading its autocommit sends a query, amid the write's results.
+        return not connection.connection.dbapi_connection.in_transaction
+    return is_in_autocommit(connection)
+
+
+def _has_sqlite_committed(connection: Any, statement: str) -> bool:
+    """sqlite3 begins no transaction for a WITH or a SAVEPOINT, so that statement or the RELEASE may commit."""
+    return (
+        connection.dialect.driver == "pysqlite"
+        and not connection.connection.dbapi_connection.in_transaction
+        and statement.lstrip().lower().startswith(("with", "release"))
+    )
 
 
 def _is_write(statement: str) -> bool:

@@ -10,6 +10,7 @@ from tests.web.helpers import twice
 from .test_engines import DRIVERS, url_for  # noqa: F401
 
 INSERT = "INSERT INTO attempts VALUES (1)"
+INSERT_AFTER_WITH = "WITH one AS (SELECT 1) INSERT INTO attempts SELECT * FROM one"
 TURN_ON_AUTOCOMMIT = {
     "psycopg": lambda raw, record: setattr(raw, "autocommit", True),
     "psycopg2": lambda raw, record: setattr(raw, "autocommit", True),
@@ -23,8 +24,8 @@ def engine(url_for, driver):  # noqa: F811
     return sa.create_engine(url_for(driver), poolclass=sa.NullPool)
 
 
-def decline_twice(engine, statement):
-    """The two answers of a view that sends the statement and never commits, and how many rows it left."""
+def decline_twice(engine, *statements):
+    """The two answers of a view that sends the statements and never commits, and how many rows it left."""
     with engine.begin() as connection:
         connection.exec_driver_sql("CREATE TABLE attempts (id INTEGER)")
     Idempotency(app := Flask(__name__), store="memory://")
@@ -33,7 +34,8 @@ def decline_twice(engine, statement):
     @idempotent
     def decline():
         with engine.connect() as connection:
-            connection.exec_driver_sql(statement)
+            for statement in statements:
+                connection.exec_driver_sql(statement)
         return "declined", 402
 
     answers = twice(app.test_client())
@@ -53,9 +55,26 @@ def test_a_write_counts_when_sqlalchemy_is_in_autocommit(engine):
 
 
 @pytest.mark.parametrize("driver", ["pysqlite"])
-def test_a_write_counts_when_sqlite3_begins_no_transaction_for_it(engine):
-    statement = "WITH one AS (SELECT 1) INSERT INTO attempts SELECT * FROM one"
-    assert decline_twice(engine, statement) == ([402, "replayed"], 1)
+@pytest.mark.parametrize("options", [{}, {"isolation_level": "AUTOCOMMIT"}], ids=["default", "autocommit"])
+@pytest.mark.parametrize("statements", [[INSERT_AFTER_WITH], ["SAVEPOINT a", INSERT, "RELEASE a"]], ids=str)
+def test_a_write_counts_when_sqlite3_begins_no_transaction_for_it(engine, options, statements):
+    assert decline_twice(engine.execution_options(**options), *statements) == ([402, "replayed"], 1)
+
+
+@pytest.mark.parametrize("driver", ["pysqlite"])
+@pytest.mark.parametrize(
+    "statements",
+    [
+        ["SELECT 'delete' FROM attempts"],
+        ["PRAGMA foreign_keys=ON"],
+        ["SAVEPOINT a", "SELECT * FROM attempts", "RELEASE a"],
+        ["SAVEPOINT a", INSERT, "ROLLBACK TO a"],
+        [INSERT, "SAVEPOINT a", INSERT_AFTER_WITH, "RELEASE a"],
+    ],
+    ids=str,
+)
+def test_what_sqlite3_has_not_committed_does_not_count(engine, statements):
+    assert decline_twice(engine, *statements) == ([402, 402], 0)
 
 
 @pytest.mark.parametrize("driver", DRIVERS)
