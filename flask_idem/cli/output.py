@@ -19,8 +19,15 @@ Row = dict[str, Any]
 def as_row(key: KeyRecord) -> Row:
     fields = {name: value for name, value in vars(key).items() if not name.startswith("_")}
     fields["created"] = key.created and key.created.isoformat(timespec="seconds")
-    row: Row = msgspec.to_builtins(fields, str_keys=True, enc_hook=lambda model: model.model_dump(mode="json"))
+    row: Row = _with_text_keys(msgspec.to_builtins(fields, enc_hook=lambda model: model.model_dump(mode="json")))
     return row
+
+
+def _with_text_keys(value: Any) -> Any:
+    """A workflow's dict may be keyed by ``None``, a boolean or a tuple, which msgspec's ``str_keys`` refuses."""
+    if isinstance(value, dict):
+        return {key if isinstance(key, str) else json.dumps(key): _with_text_keys(each) for key, each in value.items()}
+    return list(map(_with_text_keys, value)) if isinstance(value, (list, tuple)) else value
 
 
 def row_of_item(item: Item) -> Row:
