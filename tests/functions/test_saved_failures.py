@@ -9,6 +9,7 @@ from datetime import timedelta
 from decimal import Decimal
 from functools import wraps
 
+import pydantic
 import pytest
 import requests
 
@@ -125,6 +126,13 @@ def test_a_saved_exception_reads_the_same(error):
     again = unpack_failure(pack_failure(error)[0])
     assert (type(again), str(again)) == (type(error), str(error))
     assert getattr(again, "errno", None) == getattr(error, "errno", None)
+
+
+def test_a_class_that_only_its_constructor_can_make_counts_as_dropped():
+    with pytest.raises(pydantic.ValidationError) as raised:
+        pydantic.TypeAdapter(int).validate_python("many")
+    data, dropped = pack_failure(raised.value)
+    assert (type(unpack_failure(data)), dropped) == (ValueError, ["__class__"])
 
 
 def test_a_huge_exception_is_cut_down():

@@ -45,6 +45,10 @@ def pack_failure(error: BaseException, **instead: object) -> tuple[bytes, list[s
         else:
             attributes[name] = data
             room -= len(data)
+    try:
+        type(error).__new__(type(error))
+    except TypeError:  # It will come back as one of its bases.
+        dropped.append("__class__")
     classes = [qualified_name(kind) for kind in type(error).__mro__]
     return frame((classes, args, attributes)), dropped
 
