@@ -179,6 +179,7 @@ class Idempotency:
         """Make one attempt at each workflow that failed or whose worker died: ``idem.resume()``.
 
         :param key: Only this one, and at once. It gets an attempt even if it is stuck, unless a step was cut off.
+            One whose caller saw it fail starts again only by its id, and not by its record.
         :param now: Leave no pause after a workflow's last attempt.
         :param concurrency: How many attempts to make at once, each on a thread.
         :returns: The record of each one that was tried, as it then stands.

@@ -129,8 +129,9 @@ def _stuck_reason(found: Stored, steps: tuple[StepRecord, ...]) -> str | None:
             return f"Its attempt has lasted {SLOW_LEASES} leases, and may be hanging."
         case "max_attempts":
             return f"The resumers have run out of attempts. The last ended with {record.failure or 'a kill'}."
-    cut_off = [f"The step {step.name!r}" for step in steps if step.state == "cut_off"] or ["The work after keep()"]
-    return record.obstacle or f"{cut_off[-1]} was cut off, and may have taken effect."
+    if cut_off := [step.name for step in steps if step.state == "cut_off"]:
+        return record.obstacle or f"The step {cut_off[-1]!r} was cut off, and may have taken effect."
+    return record.obstacle or f"Its attempt ended with {record.failure or 'a kill'}, after work that can't be repeated."
 
 
 def _describe_step(found: Stored, step: Step) -> StepRecord:

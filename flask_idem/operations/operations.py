@@ -137,9 +137,12 @@ class Operations:
 
         :raises KeyStateError: It is missing, has no workflow, or has changed since.
         """
+        found = self._operator.read(key)[-1]
+        if isinstance(key, KeyRecord) and key.failure_was_seen:  # A job does not know that the caller was told no.
+            return None
         records: list[KeyRecord] = []
         with Crew(1, records.append) as crew:
-            crew.start(Resumer(self._runtime).named_jobs(self._operator.read(key)[-1]))
+            crew.start(Resumer(self._runtime).named_jobs(found))
         return records[0] if records else None
 
     @property

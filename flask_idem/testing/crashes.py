@@ -168,7 +168,7 @@ def _unfinished_after(runtime: WebRuntime, send: Callable[[], object], when: str
         operations = Operations(runtime.app)
         for id in reversed(list(ids)):  # An inner workflow comes before the one that waits for it.
             if (key := operations.key(id)) and key.is_workflow:
-                operations.resume(key)
+                operations.resume(id)
         with suppress(Exception):  # The keys say what became of the retry.
             send()
         return [key for key in map(operations.key, ids) if key and key.state != "done"]

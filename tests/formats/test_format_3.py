@@ -68,7 +68,7 @@ def workflow(store, first):
 
 def resume_by_name(app, key):
     """Its caller saw it fail, so no resumer would take it unasked."""
-    [after] = app.idem.resume(key)
+    [after] = app.idem.resume(key.id)
     return after.state, key.arguments
 
 

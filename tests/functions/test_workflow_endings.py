@@ -11,7 +11,7 @@ import pytest
 from flask import abort, make_response, redirect
 from werkzeug.exceptions import HTTPException
 
-from flask_idem import IdempotencyError, WorkflowPending, current_claim, signals, step
+from flask_idem import IdempotencyError, ResultError, WorkflowPending, current_claim, signals, step
 from flask_idem.core.keeper import current_keeper
 from flask_idem.stores import MemoryStore
 from flask_idem.testing import crash, store_down
@@ -64,6 +64,38 @@ def test_its_caller_or_a_person_starts_it_again(market, by):
     pay(1) if by == "retry" else getattr(market.idem, by)(market.key("pay").id)
     market.resume()
     assert (market.key("pay").result, market.effects) == ("charge", ["reserve", "charge"])
+
+
+def test_a_job_that_resumes_every_stuck_record_does_not_start_it_again(market):
+    pay = declining(market)
+    with pytest.raises(DeclinedError):
+        pay(1)
+    market.is_declined = False
+    assert [market.idem.resume(key) for key in market.idem.keys(stuck=True)] == [[]]
+    assert market.effects == ["reserve"]
+
+
+@pytest.mark.parametrize("is_covered", [False, True])
+def test_a_request_without_a_claim_does_not_refund_on_its_way_out(market, is_covered):
+    sell = market.sale(key=lambda order: order)
+    refunds = []
+    market.down = {"pay_out"}
+
+    def view():
+        try:
+            return sell(1)
+        finally:
+            step(refunds.append)(1)
+
+    market.view(view, required=False) if is_covered else market.app.post("/")(view)
+    assert (market.post({}).json["reason"], refunds) == ("in_progress", [])
+
+
+def test_a_result_that_cannot_be_stored_is_named_as_the_cause(market):
+    workflow = market.idem.workflow("load")(lambda order: step(lambda: object(), name="row")())
+    with pytest.raises(ResultError):
+        workflow(1)
+    assert "ended with ResultError" in market.key("load").stuck_reason
 
 
 def test_a_first_attempt_that_fails_before_any_step_is_forgotten(market):

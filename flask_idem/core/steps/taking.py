@@ -46,6 +46,7 @@ def _call_function(step: StepCall) -> Flow:
 
 def take_step(run: Run | None, spec: Spec, call: partial[Any], action: Action = _call_function) -> Flow:
     if run is None:
+        _refuse_while_halting()
         return (yield from _skipping(spec, _call_plainly(call), "A call without a claim"))
     if spec.has_place and (outer := step_of(run)):
         return (yield from _inside_another(outer, spec, call, action))
@@ -58,6 +59,13 @@ def take_step(run: Run | None, spec: Spec, call: partial[Any], action: Action = 
         if _is_no_outcome(error):
             run.bar_steps(halt_in(error) or error)
         raise
+
+
+def _refuse_while_halting() -> None:
+    """A request with no claim has no run to bar, but its ``finally`` must not undo what a resumer will finish."""
+    error = sys.exc_info()[1]
+    if not isinstance(error, Exception) and (halt := halt_in(error)):
+        raise halt
 
 
 def _note_what_is_being_handled(run: Run) -> None:
