@@ -47,7 +47,7 @@ def pack_failure(error: BaseException, **instead: object) -> tuple[bytes, list[s
             room -= len(data)
     try:
         type(error).__new__(type(error))
-    except TypeError:  # It will come back as one of its bases.
+    except TypeError:  # _blank() can't make this class either, and will make one of its bases.
         dropped.append("__class__")
     classes = [qualified_name(kind) for kind in type(error).__mro__]
     return frame((classes, args, attributes)), dropped

@@ -62,7 +62,10 @@ def take_step(run: Run | None, spec: Spec, call: partial[Any], action: Action = 
 
 
 def _refuse_while_halting() -> None:
-    """A request with no claim has no run to bar, but its ``finally`` must not undo what a resumer will finish."""
+    """Refuse a step in an ``except`` or ``finally`` block that is handling ``WorkflowPending``.
+
+    The step could be a refund for work that a resumer will finish. With a claim, the run refuses such a step.
+    """
     error = sys.exc_info()[1]
     if not isinstance(error, Exception) and (halt := halt_in(error)):
         raise halt

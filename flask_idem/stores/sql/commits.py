@@ -137,16 +137,19 @@ def _on_statement(connection: Any, cursor: Any, statement: str, *details: Any) -
 
 
 def _needs_no_commit(connection: Any) -> bool:
-    """For a write that has just run."""
+    """Whether autocommit has already committed the write that has just run."""
     if connection._is_autocommit_isolation():  # The app may use a driver that only SQLAlchemy knows how to ask.
         return True
-    if connection.dialect.driver == "mysqlconnector":  # Reading its autocommit sends a query, amid the write's results.
+    # MySQL Connector sends a query to read its autocommit setting, and the write's results may still be unread.
+    if connection.dialect.driver == "mysqlconnector":
         return not connection.connection.dbapi_connection.in_transaction
     return is_in_autocommit(connection)
 
 
 def _has_sqlite_committed(connection: Any, statement: str) -> bool:
-    """sqlite3 begins no transaction for a WITH or a SAVEPOINT, so that statement or the RELEASE may commit."""
+    """sqlite3 sends no BEGIN before a WITH or a SAVEPOINT. Outside a transaction, a write that begins with WITH
+    therefore commits at once, and so does the RELEASE of the outermost savepoint.
+    """
     return (
         connection.dialect.driver == "pysqlite"
         and not connection.connection.dbapi_connection.in_transaction
